@@ -1,0 +1,172 @@
+#include "common/ffi/call.h"
+
+#include <algorithm>
+#include <optional>
+#include <stdexcept>
+
+namespace jaxnorm {
+namespace {
+
+namespace ffi = xla::ffi;
+
+std::optional<Dtype> dtype_of(ffi::DataType type) {
+  switch (type) {
+    case ffi::F16:
+      return Dtype::kFloat16;
+    case ffi::BF16:
+      return Dtype::kBfloat16;
+    case ffi::F32:
+      return Dtype::kFloat32;
+    case ffi::F64:
+      return Dtype::kFloat64;
+    default:
+      return std::nullopt;
+  }
+}
+
+std::string describe(ffi::Span<const int64_t> shape) {
+  std::string text;
+  for (const int64_t size : shape) text += (text.empty() ? "" : ", ") + std::to_string(size);
+  return "(" + text + ")";
+}
+
+template <typename T>
+T array(ffi::ErrorOr<T> buffer) {
+  Call::require(buffer.has_value(), "every operand and result", "must be an array");
+  return *buffer;
+}
+
+}  // namespace
+
+void Call::require(bool holds, std::string_view subject, std::string_view complaint) {
+  if (!holds) throw std::invalid_argument(std::string(subject) + " " + std::string(complaint));
+}
+
+void Call::Entries::add(std::string_view& names, ffi::AnyBuffer buffer) {
+  require(!names.empty() && count < entry.size(), "the call", "has more buffers than names");
+  const std::string_view name = names.substr(0, names.find(','));
+  names.remove_prefix(std::min(name.size() + 1, names.size()));
+  entry[count++] = {name, buffer.untyped_data(), buffer.element_type(), buffer.dimensions(), false};
+}
+
+const Call::Entry* Call::Entries::take(std::string_view name) {
+  for (size_t i = 0; i < count; ++i) {
+    if (entry[i].name != name) continue;
+    entry[i].taken = true;
+    return &entry[i];
+  }
+  return nullptr;
+}
+
+Call::Call(ffi::RemainingArgs operands, ffi::RemainingRets results, ffi::Dictionary attributes)
+    : attributes_(attributes) {
+  require(!operands.empty() && !results.empty(), "the call", "needs an operand and a workspace");
+  auto operand_names = attribute<std::string_view>("operands");
+  for (size_t i = 0; i < operands.size(); ++i) {
+    operands_.add(operand_names, array(operands.get<ffi::AnyBuffer>(i)));
+  }
+  auto result_names = attribute<std::string_view>("results");
+  for (size_t i = 0; i + 1 < results.size(); ++i) {
+    results_.add(result_names, *array(results.get<ffi::AnyBuffer>(i)));
+  }
+  require(operand_names.empty() && result_names.empty(), "the call", "has more names than buffers");
+
+  shape_ = operands_.entry[0].shape;
+  real_ = operands_.entry[0].type == ffi::F64 ? Dtype::kFloat64 : Dtype::kFloat32;
+  describe_layout();
+
+  const ffi::AnyBuffer workspace = *array(results.get<ffi::AnyBuffer>(results.size() - 1));
+  require(dtype_of(workspace.element_type()) == real_, "the workspace",
+          "must have the arithmetic's type");
+  workspace_ = Workspace(workspace.untyped_data(), workspace.size_bytes());
+}
+
+void Call::describe_layout() {
+  const std::string_view first = operands_.entry[0].name;
+  const size_t rank = shape_.size();
+  require(rank >= 2 && rank - 2 <= kMaxGroupAxes, first, "has too few or too many axes");
+  require(std::ranges::find(shape_, 0) == shape_.end(), first, "is empty");
+  walk_axis_ = attribute<int64_t>("walk_axis");
+  require(walk_axis_ < rank - 1, "walk_axis", "is out of range");
+
+  layout_.width = shape_.back();
+  layout_.steps = shape_[walk_axis_];
+  layout_.step_stride = 1;
+  for (size_t axis = rank - 1; axis-- > 0;) {
+    if (axis > walk_axis_) layout_.step_stride *= shape_[axis];
+    if (axis == walk_axis_) continue;
+    layout_.group_size[layout_.group_axes++] = shape_[axis];
+    layout_.groups *= shape_[axis];
+  }
+  layout_.first_row = group_strides(shape_, 1);
+}
+
+GroupStrides Call::group_strides(Shape shape, int64_t row_length) const {
+  GroupStrides strides;
+  int64_t stride = row_length;
+  int group_axis = 0;
+  for (size_t axis = shape.size() - 1; axis-- > 0;) {
+    if (axis != walk_axis_) strides.of_axis[group_axis++] = shape[axis] == 1 ? 0 : stride;
+    stride *= shape[axis];
+  }
+  return strides;
+}
+
+Dtypes Call::floats() const {
+  if (real_ == Dtype::kFloat64) return {Dtype::kFloat64};
+  return {Dtype::kFloat16, Dtype::kBfloat16, Dtype::kFloat32};
+}
+
+Buffer Call::operand(std::string_view name, Extent extent, Dtypes dtypes) {
+  return checked(operands_.take(name), extent, dtypes);
+}
+
+Buffer Call::result(std::string_view name, Extent extent, Dtypes dtypes) {
+  return checked(results_.take(name), extent, dtypes);
+}
+
+Parameter Call::parameter(std::string_view name, Dtypes dtypes) {
+  const Entry* entry = operands_.take(name);
+  if (!entry) return {};
+  const Buffer buffer = typed(*entry, dtypes);
+  for (size_t axis = 0; axis < shape_.size(); ++axis) {
+    const int64_t size = entry->shape[axis];
+    if (size != 1 && (size != shape_[axis] || axis == walk_axis_)) refuse_shape(*entry);
+  }
+  const int64_t columns = entry->shape.back();
+  return {buffer, group_strides(entry->shape, columns), columns == layout_.width};
+}
+
+Workspace Call::finish() {
+  for (const Entries* entries : {&operands_, &results_}) {
+    for (size_t i = 0; i < entries->count; ++i) {
+      require(entries->entry[i].taken, entries->entry[i].name, "is unknown, or is named twice");
+    }
+  }
+  return workspace_;
+}
+
+Buffer Call::checked(const Entry* entry, Extent extent, Dtypes dtypes) const {
+  if (!entry) return {};
+  const Buffer buffer = typed(*entry, dtypes);
+  for (size_t axis = 0; axis < shape_.size(); ++axis) {
+    const bool flat = (extent == Extent::kPerRow && axis == shape_.size() - 1) ||
+                      (extent == Extent::kColumnSums && axis == walk_axis_);
+    if (entry->shape[axis] != (flat ? 1 : shape_[axis])) refuse_shape(*entry);
+  }
+  return buffer;
+}
+
+Buffer Call::typed(const Entry& entry, Dtypes dtypes) const {
+  const std::optional<Dtype> dtype = dtype_of(entry.type);
+  require(dtype && dtypes.contains(*dtype), entry.name, "has a type that this call cannot take");
+  if (entry.shape.size() != shape_.size()) refuse_shape(entry);
+  return {entry.data, *dtype};
+}
+
+void Call::refuse_shape(const Entry& entry) const {
+  throw std::invalid_argument(std::string(entry.name) + " has the shape " + describe(entry.shape) +
+                              ", which does not fit the call's " + describe(shape_));
+}
+
+}  // namespace jaxnorm

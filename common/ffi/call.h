@@ -1,0 +1,107 @@
+// One custom call's buffers and attributes, checked as they are taken.
+//
+// The string attributes `operands` and `results` name the buffers that are present, in order and
+// separated by commas. All have the rank of the first operand, whose shape is the call's. One more
+// result follows them: the workspace. `walk_axis` is explained in common/row_layout.h.
+#pragma once
+
+#include <array>
+#include <string>
+#include <string_view>
+
+#include "common/row_layout.h"
+#include "xla/ffi/api/ffi.h"
+
+namespace jaxnorm {
+
+// What an array's shape must be, given the call's.
+enum class Extent {
+  kFull,        // The same.
+  kPerRow,      // The last axis has size 1.
+  kColumnSums,  // The walked axis has size 1.
+};
+
+// A set of element types.
+class Dtypes {
+ public:
+  constexpr Dtypes(std::same_as<Dtype> auto... dtypes)
+      : bits_(((1u << static_cast<int>(dtypes)) | ...)) {}
+
+  constexpr bool contains(Dtype dtype) const { return bits_ >> static_cast<int>(dtype) & 1; }
+
+ private:
+  uint32_t bits_;
+};
+
+// Every method throws std::invalid_argument at what it cannot accept.
+class Call {
+ public:
+  Call(xla::ffi::RemainingArgs operands, xla::ffi::RemainingRets results,
+       xla::ffi::Dictionary attributes);
+
+  const RowLayout& layout() const { return layout_; }
+  // The type of the arithmetic, and the types that are computed in it.
+  Dtype real() const { return real_; }
+  Dtypes floats() const;
+
+  // Each of these is false if the call has no such buffer.
+  Buffer operand(std::string_view name, Extent extent, Dtypes dtypes);
+  Parameter parameter(std::string_view name, Dtypes dtypes);
+  Buffer result(std::string_view name, Extent extent, Dtypes dtypes);
+
+  template <typename T>
+  T attribute(std::string_view name) const {
+    auto value = attributes_.get<T>(name);
+    require(value.has_value(), name, "is missing, or is an attribute of the wrong type");
+    return *value;
+  }
+
+  // For enumerations that run from 0 to `last`.
+  template <typename Enum>
+  Enum choice(std::string_view name, Enum last) const {
+    const int64_t value = attribute<int64_t>(name);
+    require(value >= 0 && value <= static_cast<int64_t>(last), name, "is out of range");
+    return static_cast<Enum>(value);
+  }
+
+  // Once everything else has been taken: a buffer that is left is an error.
+  Workspace finish();
+
+  static void require(bool holds, std::string_view subject, std::string_view complaint);
+
+ private:
+  using Shape = xla::ffi::Span<const int64_t>;
+
+  struct Entry {
+    std::string_view name;
+    void* data;
+    xla::ffi::DataType type;
+    Shape shape;
+    bool taken;
+  };
+
+  struct Entries {
+    std::array<Entry, 16> entry;
+    size_t count = 0;
+
+    void add(std::string_view& names, xla::ffi::AnyBuffer buffer);
+    const Entry* take(std::string_view name);
+  };
+
+  void describe_layout();
+  Buffer checked(const Entry* entry, Extent extent, Dtypes dtypes) const;
+  Buffer typed(const Entry& entry, Dtypes dtypes) const;
+  GroupStrides group_strides(Shape shape, int64_t row_length) const;
+  [[noreturn]] void refuse_shape(const Entry& entry) const;
+
+  xla::ffi::Dictionary attributes_;
+  Entries operands_;
+  Entries results_;
+  Workspace workspace_;
+  Shape shape_;
+  size_t walk_axis_;
+  Dtype real_;
+  RowLayout layout_;
+};
+
+}  // namespace jaxnorm

@@ -1,0 +1,38 @@
+// What lets one header serve the GPU and every CPU build.
+#pragma once
+
+#include <cstdint>
+
+// Shared code is always inlined: a copy compiled for AVX-512 must never become a symbol that the
+// linker could hand to the baseline build.
+#if defined(__CUDACC__)
+#define JAXNORM_INLINE __host__ __device__ __forceinline__
+#define JAXNORM_INLINE_LAMBDA
+#else
+#define JAXNORM_INLINE inline __attribute__((always_inline))
+#define JAXNORM_INLINE_LAMBDA __attribute__((always_inline))
+#endif
+
+namespace jaxnorm {
+
+template <typename T>
+JAXNORM_INLINE constexpr T ceil_div(T a, T b) {
+  return (a + b - 1) / b;
+}
+
+template <typename T>
+JAXNORM_INLINE constexpr T round_up(T a, T multiple) {
+  return ceil_div(a, multiple) * multiple;
+}
+
+template <typename T>
+JAXNORM_INLINE constexpr T lesser(T a, T b) {
+  return b < a ? b : a;
+}
+
+template <typename T>
+JAXNORM_INLINE constexpr T greater(T a, T b) {
+  return a < b ? b : a;
+}
+
+}  // namespace jaxnorm

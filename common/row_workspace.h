@@ -1,0 +1,81 @@
+// What the row engines keep in the workspace. jaxnorm/primitives/rows.py sizes it for both.
+#pragma once
+
+#include <span>
+
+#include "common/row_layout.h"
+
+namespace jaxnorm {
+
+// A row has at most ceil((width + 7) / kNarrowestTile) tiles.
+inline constexpr int kNarrowestTile = 2048;
+// An operation reduces a row at most this often, each time to at most this many numbers.
+inline constexpr int kMaxSummaries = 2;
+inline constexpr int kMaxSummarySize = 8;
+// It reads at most this many arrays of x's shape, and takes at most this many column sums.
+inline constexpr int kMaxStreams = 4;
+inline constexpr int kMaxSums = 4;
+
+// For rows whose tiles are worked on apart: a place for each tile's summary, and each merged one.
+struct SummaryTable {
+  char* data;
+  int64_t tiles;
+  int place_bytes;
+
+  static SummaryTable in(Workspace& workspace, int64_t rows, int64_t tiles, Dtype arithmetic) {
+    SummaryTable table{nullptr, tiles, kMaxSummarySize * size_of(arithmetic)};
+    table.data = static_cast<char*>(workspace.take(rows * table.row_bytes()));
+    return table;
+  }
+
+  JAXNORM_INLINE int64_t row_bytes() const { return place_bytes * (tiles + kMaxSummaries); }
+
+  template <typename Summary>
+  JAXNORM_INLINE Summary& of_tile(int64_t row, int64_t tile) const {
+    return *reinterpret_cast<Summary*>(data + row * row_bytes() + tile * place_bytes);
+  }
+
+  template <typename Summary>
+  JAXNORM_INLINE Summary& merged(int64_t row, int index) const {
+    return of_tile<Summary>(row, tiles + index);
+  }
+};
+
+// A column sum is taken in parts, stored as (groups, parts, width) and then added in a fixed order.
+// One part needs no room: it is the result.
+inline int64_t parts_that_fit(const RowLayout& layout, std::span<const Buffer> sums,
+                              const Workspace& workspace) {
+  int64_t part_bytes = 0;
+  for (const Buffer& sum : sums) {
+    if (sum) part_bytes += layout.groups * layout.width * size_of(sum.dtype);
+  }
+  if (part_bytes == 0) return layout.steps;
+  return greater<int64_t>(1, lesser(layout.steps, workspace.bytes() / part_bytes));
+}
+
+struct PartialSums {
+  Dtype dtype;
+  int64_t groups;
+  int64_t parts;
+  int64_t width;
+  int count;
+  const void* partial[kMaxSums];  // (groups, parts, width)
+  void* total[kMaxSums];          // (groups, width)
+};
+
+// Sets `places` to where each sum's parts go, and returns what is then left to add.
+inline PartialSums place_sums(const RowLayout& layout, std::span<const Buffer> sums, int64_t parts,
+                              Workspace& workspace, void* (&places)[kMaxSums]) {
+  PartialSums left{{}, layout.groups, parts, layout.width, 0, {}, {}};
+  for (size_t index = 0; index < sums.size(); ++index) {
+    places[index] = sums[index].data;
+    if (!sums[index] || parts == 1) continue;
+    left.dtype = sums[index].dtype;
+    places[index] = workspace.take(layout.groups * parts * layout.width * size_of(left.dtype));
+    left.partial[left.count] = places[index];
+    left.total[left.count++] = sums[index].data;
+  }
+  return left;
+}
+
+}  // namespace jaxnorm

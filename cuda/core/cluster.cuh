@@ -1,0 +1,101 @@
+// Messages between the blocks of a cluster (sm_90 and later). Plans for older cards use none.
+#pragma once
+
+#include "cuda/core/vendor.cuh"
+#include "cuda/tuning/limits.h"
+
+namespace jaxnorm::gpu {
+
+// Lets every block of a cluster see one small message from each.
+//
+// A cluster barrier would do, but its fence waits for the block's loads and stores in flight. These
+// messages count themselves in on an mbarrier instead, and order nothing else.
+class ClusterMail {
+ public:
+  static constexpr int kMessageWords = 16;
+
+  // Two of everything: a block may run one exchange ahead of its slowest peer.
+  struct Storage {
+    uint64_t arrived[2];
+    alignas(16) uint32_t inbox[2][kMaxClusterBlocks][kMessageWords];
+  };
+
+  JAXNORM_DEVICE explicit ClusterMail(Storage& storage) : storage_(storage) {}
+
+  // Every thread of the cluster calls this once, before the first exchange.
+  JAXNORM_DEVICE void open() {
+#if __CUDA_ARCH__ >= 900
+    if (threadIdx.x < 2) {
+      asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;" ::"r"(
+          address_of(&storage_.arrived[threadIdx.x])));
+      asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+    }
+    __syncthreads();
+    asm volatile("barrier.cluster.arrive.relaxed.aligned; barrier.cluster.wait.aligned;" ::
+                     : "memory");
+#endif
+  }
+
+  // Posts `message`, which all the block's threads hold, and returns that of block `sender`.
+  // A block barrier must separate two exchanges: it is what frees the inbox of the one before.
+  template <typename Message>
+  JAXNORM_DEVICE Message exchange(Message message, int block, int blocks, int sender) {
+#if __CUDA_ARCH__ >= 900
+    constexpr int kWords = sizeof(Message) / 4;
+    static_assert(kWords <= kMessageWords);
+    const int side = exchanges_ & 1, phase = (exchanges_ >> 1) & 1;
+    ++exchanges_;
+    const uint32_t arrived = address_of(&storage_.arrived[side]);
+    if (threadIdx.x == 0) {
+      asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(arrived),
+                   "r"(blocks * kWords * 4)
+                   : "memory");
+    }
+    if (threadIdx.x < blocks) {
+      uint32_t words[kWords];
+      memcpy(words, &message, sizeof message);
+      const uint32_t inbox = in_block(threadIdx.x, address_of(storage_.inbox[side][block]));
+      const uint32_t counter = in_block(threadIdx.x, arrived);
+      unrolled<kWords>([&](int i) {
+        asm volatile(
+            "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32 [%0], %1, [%2];" ::"r"(
+                inbox + 4 * i),
+            "r"(words[i]), "r"(counter)
+            : "memory");
+      });
+    }
+    while (!has_passed(arrived, phase)) {
+    }
+    message = *reinterpret_cast<const Message*>(storage_.inbox[side][sender]);
+#endif
+    return message;
+  }
+
+ private:
+#if __CUDA_ARCH__ >= 900
+  JAXNORM_DEVICE static uint32_t address_of(const void* shared) {
+    return static_cast<uint32_t>(__cvta_generic_to_shared(shared));
+  }
+
+  JAXNORM_DEVICE static uint32_t in_block(uint32_t block, uint32_t address) {
+    asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(block));
+    return address;
+  }
+
+  JAXNORM_DEVICE static bool has_passed(uint32_t barrier, int phase) {
+    uint32_t passed;
+    asm volatile(
+        "{ .reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2;"
+        "  selp.u32 %0, 1, 0, p; }"
+        : "=r"(passed)
+        : "r"(barrier), "r"(phase)
+        : "memory");
+    return passed;
+  }
+#endif
+
+  Storage& storage_;
+  int exchanges_ = 0;
+};
+
+}  // namespace jaxnorm::gpu

@@ -1,0 +1,141 @@
+// Packs: eight neighbouring elements, moved as whole 16-byte vectors.
+#pragma once
+
+#include <type_traits>
+
+#include "common/buffer.h"
+#include "cuda/core/vendor.cuh"
+#include "cuda/tuning/limits.h"
+
+namespace jaxnorm::gpu {
+
+// The types that a kernel's arrays of x's shape may have. `with` calls its body with a value of the
+// type that `dtype` names; `with_size` with one of its size.
+
+template <typename T>
+struct OneType {
+  static_assert(sizeof(T) == 2);
+  using Real = float;
+  static constexpr bool kUniform = true;
+
+  template <typename Body>
+  JAXNORM_DEVICE static void with(Dtype, Body body) {
+    body(T{});
+  }
+  template <typename Body>
+  JAXNORM_DEVICE static void with_size(Dtype, Body body) {
+    body(T{});
+  }
+};
+
+// Any that is computed in Arithmetic, chosen at run time.
+template <typename Arithmetic>
+struct AnyType {
+  using Real = Arithmetic;
+  static constexpr bool kUniform = false;
+
+  template <typename Body>
+  JAXNORM_DEVICE static void with(Dtype dtype, Body body) {
+    if constexpr (std::is_same_v<Real, double>) {
+      body(double{});
+    } else if (dtype == Dtype::kFloat32) {
+      body(float{});
+    } else if (dtype == Dtype::kBfloat16) {
+      body(Bfloat16{});
+    } else {
+      body(Float16{});
+    }
+  }
+  template <typename Body>
+  JAXNORM_DEVICE static void with_size(Dtype dtype, Body body) {
+    sizeof(Real) == 8 || dtype == Dtype::kFloat32 ? body(Real{}) : body(uint16_t{});
+  }
+};
+
+template <typename T>
+JAXNORM_DEVICE auto widen(T stored) {
+  if constexpr (sizeof(T) == 2) {
+    return T::widen(stored.bits).x;
+  } else {
+    return stored;
+  }
+}
+
+template <typename T, typename Real>
+JAXNORM_DEVICE T narrow(Real value) {
+  if constexpr (sizeof(T) == 2) {
+    return {static_cast<uint16_t>(T::narrow(value, 0))};
+  } else {
+    return value;
+  }
+}
+
+template <typename T>
+struct Pack {
+  static constexpr int kVectors = kPackSize * sizeof(T) / sizeof(uint4);
+
+  uint4 vector[kVectors];
+
+  // `stride` is the distance between the pack's vectors.
+  JAXNORM_DEVICE static Pack load(const void* source, int stride = 1) {
+    Pack pack;
+    unrolled<kVectors>(
+        [&](int v) { pack.vector[v] = static_cast<const uint4*>(source)[v * stride]; });
+    return pack;
+  }
+
+  JAXNORM_DEVICE void store_if(bool wanted, T* target) const {
+    unrolled<kVectors>(
+        [&](int v) { store_vector_if(wanted, reinterpret_cast<uint4*>(target) + v, vector[v]); });
+  }
+
+  template <typename Real>
+  JAXNORM_DEVICE static Pack from(const Real* values) {
+    Pack pack;
+    if constexpr (sizeof(T) == 2) {
+      uint32_t words[kPackSize / 2];
+      unrolled<kPackSize / 2>(
+          [&](int w) { words[w] = T::narrow(values[2 * w], values[2 * w + 1]); });
+      memcpy(pack.vector, words, sizeof pack);
+    } else {
+      memcpy(pack.vector, values, sizeof pack);
+    }
+    return pack;
+  }
+
+  template <typename Real>
+  JAXNORM_DEVICE void widen_to(Real* values) const {
+    if constexpr (sizeof(T) == 2) {
+      uint32_t words[kPackSize / 2];
+      memcpy(words, vector, sizeof words);
+      unrolled<kPackSize / 2>([&](int w) {
+        const float2 pair = T::widen(words[w]);
+        values[2 * w] = pair.x;
+        values[2 * w + 1] = pair.y;
+      });
+    } else {
+      memcpy(values, vector, sizeof vector);
+    }
+  }
+};
+
+// What one thread holds of a row: kPacks packs, widened, in registers.
+template <typename Real, int kPacks>
+struct Values {
+  static constexpr int kSize = kPacks * kPackSize;
+
+  Real element[kSize];
+
+  JAXNORM_DEVICE static Values filled(Real value) {
+    Values values;
+    unrolled<kSize>([&](int i) { values[i] = value; });
+    return values;
+  }
+
+  JAXNORM_DEVICE Real& operator[](int i) { return element[i]; }
+  JAXNORM_DEVICE Real operator[](int i) const { return element[i]; }
+  JAXNORM_DEVICE Real* pack(int p) { return element + p * kPackSize; }
+  JAXNORM_DEVICE const Real* pack(int p) const { return element + p * kPackSize; }
+};
+
+}  // namespace jaxnorm::gpu

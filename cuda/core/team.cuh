@@ -1,0 +1,97 @@
+// Reductions over a team: a power of two of a warp's lanes, or a whole block.
+#pragma once
+
+#include "cuda/core/vendor.cuh"
+#include "cuda/tuning/limits.h"
+
+namespace jaxnorm::gpu {
+
+// Merges over aligned runs of `lanes` lanes, rounded up to a power of two. The lower lane's value
+// always comes first, so that every lane ends with the same bits whatever `merge` does.
+template <typename T>
+JAXNORM_DEVICE T merge_lanes(T value, int lanes) {
+#pragma unroll 1
+  for (int distance = 1; distance < lanes; distance *= 2) {
+    const T other = shuffle_xor(value, distance);
+    const bool upper = threadIdx.x & distance;
+    value = merge(upper ? other : value, upper ? value : other);
+  }
+  return value;
+}
+
+// Every thread gets the result. All of a warp's teams call a reduction together.
+template <typename Real>
+class Team {
+  static constexpr int kMaxWarps = kMaxBlockThreads / kWarpSize;
+
+ public:
+  // Two sides, used in turn, so that a reduction needs only one barrier. Even lanes use the first
+  // list of a side, odd lanes the second. The places of warps that do not exist hold zeros.
+  struct Storage {
+    alignas(16) Real of_warp[2][2][kMaxWarps];
+  };
+
+  JAXNORM_DEVICE Team(int size, Storage& storage) : size_(size) {
+    const int lane = threadIdx.x % kWarpSize, warp = threadIdx.x / kWarpSize;
+    Real* list = storage.of_warp[0][lane % 2];
+    post_ = pin_shared(list + warp);
+    gather_ = pin_shared(list + (size > 4 * kWarpSize ? lane / 2 * 4 % kMaxWarps : 0));
+    if (warp == 0 && lane < 2 * kMaxWarps && lane / 2 * kWarpSize >= size) {
+      list[lane / 2] = list[lane / 2 + kSide] = 0;
+    }
+  }
+
+  JAXNORM_DEVICE Real sum(Real value) { return sum_same_parity(value + shuffle_xor(value, 1)); }
+
+  // Two sums for the price of one: even lanes take the first, odd lanes the second.
+  JAXNORM_DEVICE void sum_both(Real& first, Real& second) {
+    const bool odd = threadIdx.x % 2;
+    const Real total =
+        sum_same_parity((odd ? second : first) + shuffle_xor(odd ? first : second, 1));
+    first = shuffle_in_run(total, 0, 2);
+    second = shuffle_in_run(total, 1, 2);
+  }
+
+ private:
+  static constexpr int kSide = 2 * kMaxWarps;
+
+  JAXNORM_DEVICE Real sum_same_parity(Real value) {
+    static_assert(kMinTeam == 4);
+    value += shuffle_xor(value, 2);
+    if (size_ < kWarpSize) {
+#pragma unroll
+      for (int distance = 4; distance < kWarpSize / 2; distance *= 2) {
+        const Real other = shuffle_xor(value, distance);
+        if (distance < size_) value += other;
+      }
+      return value;
+    }
+#pragma unroll
+    for (int distance = 4; distance < kWarpSize; distance *= 2)
+      value += shuffle_xor(value, distance);
+    if (size_ == kWarpSize) return value;
+
+    side_ ^= kSide;
+    if (threadIdx.x % kWarpSize < 2) post_[side_] = value;
+    __syncthreads();
+    struct alignas(16) Four {
+      Real a, b, c, d;
+    };
+    const Four four = *reinterpret_cast<const Four*>(gather_ + side_);
+    value = (four.a + four.b) + (four.c + four.d);
+    if (size_ > 4 * kWarpSize) {
+#pragma unroll
+      for (int distance = 2; distance < kMaxWarps / 2; distance *= 2) {
+        value += shuffle_xor(value, distance);
+      }
+    }
+    return value;
+  }
+
+  int size_;
+  int side_ = 0;
+  Real* post_;
+  const Real* gather_;
+};
+
+}  // namespace jaxnorm::gpu

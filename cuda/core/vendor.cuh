@@ -1,0 +1,187 @@
+// Everything that is particular to NVIDIA's GPUs, apart from clusters (cluster.cuh).
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+#include <cuda_runtime.h>
+
+#include "common/portable.h"
+
+#define JAXNORM_DEVICE __device__ __forceinline__
+
+namespace jaxnorm::gpu {
+
+inline constexpr int kWarpSize = 32;
+
+// Calls `body(i)` for each i below kCount, unrolled, so that arrays indexed by i stay in registers.
+template <int kCount, typename Body>
+JAXNORM_DEVICE void unrolled(Body body) {
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) body(i);
+}
+
+// Warp-wide operations. Every lane must take part.
+
+template <typename T, typename Move>
+JAXNORM_DEVICE T word_by_word(T value, Move move) {
+  uint32_t words[sizeof(T) / 4];
+  memcpy(words, &value, sizeof value);
+  unrolled<sizeof(T) / 4>([&](int i) { words[i] = move(words[i]); });
+  memcpy(&value, words, sizeof value);
+  return value;
+}
+
+template <typename T>
+JAXNORM_DEVICE T shuffle_xor(T value, int distance) {
+  return word_by_word(value, [&](uint32_t word) { return __shfl_xor_sync(~0u, word, distance); });
+}
+
+// The value of lane `index` in the caller's aligned run of `lanes` lanes.
+template <typename T>
+JAXNORM_DEVICE T shuffle_in_run(T value, int index, int lanes) {
+  return word_by_word(value, [&](uint32_t word) { return __shfl_sync(~0u, word, index, lanes); });
+}
+
+JAXNORM_DEVICE bool any_lane(bool flag) { return __any_sync(~0u, flag); }
+
+// The same value, kept in a register: the assembler would derive it again in every row.
+template <typename T>
+JAXNORM_DEVICE T pin(T value) {
+  return shuffle_xor(value, 0);
+}
+
+template <typename T>
+JAXNORM_DEVICE T* pin_shared(T* shared) {
+  const auto address = static_cast<uint32_t>(__cvta_generic_to_shared(shared));
+  return static_cast<T*>(__cvta_shared_to_generic(pin(address)));
+}
+
+// The same word, which the compiler must take as new. Without it, tests of a mask's 32 bits are
+// hoisted out of the row loop into 32 registers.
+JAXNORM_DEVICE uint32_t opaque(uint32_t word) {
+  asm volatile("" : "+r"(word));
+  return word;
+}
+
+// The compiler moves no memory access across this, and reuses no value loaded before it.
+JAXNORM_DEVICE void compiler_fence() { asm volatile("" ::: "memory"); }
+
+// Global memory, for pointers whose origin the compiler cannot see.
+
+template <typename T>
+JAXNORM_DEVICE T load_global(const T* source) {
+  return __ldg(source);
+}
+
+template <typename T>
+JAXNORM_DEVICE void store_global(T* target, T value) {
+  __builtin_assume(__isGlobal(target));
+  *target = value;
+}
+
+// A predicated store: written as an `if`, it becomes a branch around the value's conversion.
+// Results bypass L1, which is worth 2% of the bandwidth on Hopper.
+JAXNORM_DEVICE void store_vector_if(bool wanted, uint4* target, uint4 vector) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.b32 p, %5, 0; @p st.global.L1::no_allocate.v4.b32 [%0], {%1, %2, "
+      "%3, %4}; }" ::"l"(target),
+      "r"(vector.x), "r"(vector.y), "r"(vector.z), "r"(vector.w), "r"(int{wanted}));
+}
+
+// 16-bit floats. A word holds two, the first in its low half.
+
+struct Float16 {
+  uint16_t bits;
+
+  JAXNORM_DEVICE static float2 widen(uint32_t word) {
+    return __half22float2(reinterpret_cast<const __half2&>(word));
+  }
+  JAXNORM_DEVICE static uint32_t narrow(float first, float second) {
+    const __half2 pair = __floats2half2_rn(first, second);
+    return reinterpret_cast<const uint32_t&>(pair);
+  }
+};
+
+struct Bfloat16 {
+  uint16_t bits;
+
+  JAXNORM_DEVICE static float2 widen(uint32_t word) {
+    return {__uint_as_float(word << 16), __uint_as_float(word & 0xffff0000u)};
+  }
+  JAXNORM_DEVICE static uint32_t narrow(float first, float second) {
+    const __nv_bfloat162 pair = __floats2bfloat162_rn(first, second);
+    return reinterpret_cast<const uint32_t&>(pair);
+  }
+};
+
+// Copies from global to shared memory that complete later. Before sm_80 they complete at once.
+
+// Unless `wanted`, writes zeros and reads nothing. kThroughL1 is for copies that share their
+// 32-byte sector with another.
+template <bool kThroughL1>
+JAXNORM_DEVICE void copy_or_clear_async(uint4* shared, const uint4* global, bool wanted) {
+#if __CUDA_ARCH__ >= 800
+#define JAXNORM_COPY_ASYNC(cache)                                      \
+  asm volatile("{ .reg .pred p; setp.eq.b32 p, %2, 0; cp.async." cache \
+               ".shared.global [%0], [%1], 16, p; }" ::"r"(address),   \
+               "l"(global), "r"(int{wanted})                           \
+               : "memory")
+  const auto address = static_cast<uint32_t>(__cvta_generic_to_shared(shared));
+  if constexpr (kThroughL1) {
+    JAXNORM_COPY_ASYNC("ca");
+  } else {
+    JAXNORM_COPY_ASYNC("cg");
+  }
+#undef JAXNORM_COPY_ASYNC
+#else
+  *shared = wanted ? *global : uint4{};
+#endif
+}
+
+// Closes a batch of this thread's copies.
+JAXNORM_DEVICE void commit_copies() {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.commit_group;" ::: "memory");
+#endif
+}
+
+// Waits until only the newest kPending batches can be unfinished.
+template <int kPending>
+JAXNORM_DEVICE void wait_for_copies() {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+#endif
+}
+
+// The functions that common/activation.h builds on.
+template <typename T>
+struct Math;
+
+template <>
+struct Math<float> {
+  using Value = float;
+  using Real = float;
+
+  // One instruction each, within 2 ulp.
+  JAXNORM_DEVICE static float exp2(float t) {
+    asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(t));
+    return t;
+  }
+  JAXNORM_DEVICE static float reciprocal(float t) {
+    asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(t));
+    return t;
+  }
+};
+
+template <>
+struct Math<double> {
+  using Value = double;
+  using Real = double;
+
+  // Calls, not inlined: float64 is untuned, and these are long.
+  __device__ __noinline__ static double exp2(double t) { return ::exp2(t); }
+  __device__ __noinline__ static double reciprocal(double t) { return 1 / t; }
+  __device__ __noinline__ static double erfc(double t) { return ::erfc(t); }
+};
+
+}  // namespace jaxnorm::gpu

@@ -1,0 +1,105 @@
+#include "cuda/engine/row_job.h"
+
+#include <algorithm>
+#include <bit>
+#include <limits>
+
+namespace jaxnorm::gpu {
+namespace {
+
+bool all_aligned(std::span<const Buffer> buffers) {
+  return std::ranges::all_of(buffers, [](const Buffer& buffer) {
+    return reinterpret_cast<uintptr_t>(buffer.data) % 16 == 0;
+  });
+}
+
+RowWork work_of(const RowJob& job, const RowKernels& kernels) {
+  RowWork work{
+      .width = job.layout.width,
+      .min_packs = kernels.min_packs,
+      .max_packs = kernels.max_packs,
+      .stream_bytes = 0,
+      .sum_bytes = std::ranges::any_of(job.sums, &Buffer::data) ? size_of(job.arithmetic) : 0,
+      .reduces = job.summaries > 0};
+  for (const Buffer& buffer : job.streams) work.stream_bytes += buffer ? size_of(buffer.dtype) : 0;
+  return work;
+}
+
+Streams lay_out_streams(const RowJob& job, const RowTiling& tiling, int warp_size,
+                        bool keeps_phase) {
+  Streams streams{};
+  for (size_t s = 0; s < job.streams.size(); ++s) {
+    streams.buffer[s] = job.streams[s];
+    streams.slot_offset[s] = streams.stage_bytes;
+    if (!job.streams[s]) continue;
+    streams.stage_bytes += warp_size * tiling.packs * kPackSize * size_of(job.streams[s].dtype);
+  }
+  streams.queue_bytes = tiling.stages * streams.stage_bytes;
+  streams.elements = job.layout.rows() * job.layout.width;
+  streams.vectorized = keeps_phase && all_aligned(job.streams) && all_aligned(job.results);
+  const int reach = ((tiling.packs - 1) * kRunLanes + 1) * kPackSize;
+  if (!streams.vectorized) {
+    streams.last_safe_offset = -1;
+  } else if (streams.elements % kPackSize == 0) {
+    streams.last_safe_offset = streams.elements;  // No pack hangs over the end.
+  } else {
+    streams.last_safe_offset = streams.elements - reach;
+  }
+  return streams;
+}
+
+void assign_rows(WalkPlan& plan, const RowSchedule& schedule) {
+  const int64_t walkers = schedule.walkers();
+  if (plan.layout.steps / walkers >= std::numeric_limits<int32_t>::max() - 1) {
+    throw std::invalid_argument("the workspace is too small");
+  }
+  plan.walkers = walkers;
+  plan.sharers = schedule.sharers;
+  plan.team_shift = std::bit_width<uint32_t>(plan.tiling.team - 1);
+  plan.short_walk = plan.layout.steps / walkers;
+  plan.long_walks = plan.layout.steps % walkers;
+  plan.row_step = walkers * plan.layout.step_stride;
+  plan.element_step = plan.row_step * plan.layout.width;
+  plan.lookahead = (plan.tiling.stages - 1) * plan.element_step;
+}
+
+}  // namespace
+
+void run_row_job(const RowJob& job, const RowKernels& kernels, WalkPlan& plan, const void* argument,
+                 Workspace workspace, Stream stream) {
+  const DeviceLimits limits = current_limits();
+  const RowLayout& layout = job.layout;
+  const RowTiling tiling = plan_tiling(work_of(job, kernels), job.tuning, limits);
+  const void* one_tile = tiling.tiles == 1 ? kernels.one_tile[tiling.packs] : nullptr;
+  const void* kernel = one_tile ? one_tile : kernels.tiled;
+  LaunchShape shape{.threads = tiling.block_threads,
+                    .shared_bytes = tiling.shared_bytes,
+                    .cluster_blocks = tiling.join == Join::kCluster ? tiling.tiles : 1};
+
+  plan = {};
+  plan.layout = layout;
+  plan.tiling = tiling;
+  if (tiling.join == Join::kWorkspace) {
+    plan.summaries = SummaryTable::in(workspace, layout.rows(), tiling.tiles, job.arithmetic);
+  }
+  const RowSchedule schedule =
+      plan_schedule(layout, tiling, job.tuning, resident_blocks(kernel, shape),
+                    parts_that_fit(layout, job.sums, workspace));
+  shape.blocks = schedule.blocks;
+  plan.streams = lay_out_streams(job, tiling, limits.warp_size, schedule.keeps_phase);
+  assign_rows(plan, schedule);
+
+  for (; tiling.join == Join::kWorkspace && plan.known_summaries < job.summaries;
+       ++plan.known_summaries) {
+    launch(kernel, shape, argument, stream);
+    const MergeArguments merge{plan.summaries, plan.known_summaries};
+    launch(kernels.merge[merge.index], {.blocks = layout.rows(), .threads = limits.warp_size},
+           &merge, stream);
+  }
+  const PartialSums sums =
+      place_sums(layout, job.sums, schedule.parts, workspace, plan.partial_sums);
+  launch(kernel, shape, argument, stream);
+  if (sums.count > 0) sum_parts(sums, stream);
+}
+
+}  // namespace jaxnorm::gpu

@@ -1,0 +1,44 @@
+// The row engine, on the host: plans an operation and launches its kernels.
+#pragma once
+
+#include <span>
+
+#include "common/row_layout.h"
+#include "cuda/core/device.h"
+#include "cuda/engine/walk_plan.h"
+#include "cuda/tuning/row_tuning.h"
+
+namespace jaxnorm::gpu {
+
+// What one call moves. Absent buffers keep their places.
+struct RowJob {
+  const RowLayout& layout;
+  Dtype arithmetic;
+  std::span<const Buffer> streams;  // Inputs of x's shape, as `walk.read` numbers them.
+  std::span<const Buffer> results;  // Outputs of x's shape.
+  std::span<const Buffer> sums;     // Column sums, as `walk.store_sum` numbers them.
+  int summaries;                    // How many times a row calls `walk.summarize`.
+  const RowTuning& tuning;
+};
+
+// An operation's compiled kernels.
+struct RowKernels {
+  static constexpr int kMaxPacks = 4;
+
+  int min_packs;
+  int max_packs;
+  const void* one_tile[kMaxPacks + 1];  // By packs. Null where `tiled` has to serve.
+  const void* tiled;                    // With max_packs.
+  const void* merge[kMaxSummaries];     // For each summary; they take MergeArguments.
+};
+
+struct MergeArguments {
+  SummaryTable summaries;
+  int index;
+};
+
+// `plan` is the part of the kernels' `argument` that is filled in here.
+void run_row_job(const RowJob& job, const RowKernels& kernels, WalkPlan& plan, const void* argument,
+                 Workspace workspace, Stream stream);
+
+}  // namespace jaxnorm::gpu

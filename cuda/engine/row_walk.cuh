@@ -1,0 +1,184 @@
+// The row engine, on the device: all that an operation's code sees.
+//
+// A team of threads owns fixed columns and walks over rows. Parameters and column sums therefore
+// stay in registers, and the next rows arrive while the current one is worked on. An operation is
+//
+//   auto scale = walk.columns(parameter);
+//   while (walk.next_row()) {
+//     auto x = walk.read(stream);
+//     if (!walk.summarize(summary, [&] { return /* this tile's summary */; })) continue;
+//     walk.write(result, values);
+//   }
+//   walk.store_sum(index, sums);
+//
+// and is the same code whether a row is held by a few lanes, a block, a cluster or many blocks.
+#pragma once
+
+#include "cuda/core/cluster.cuh"
+#include "cuda/core/team.cuh"
+#include "cuda/engine/prefetch.cuh"
+#include "cuda/engine/row_numbers.cuh"
+
+namespace jaxnorm::gpu {
+
+template <typename Real>
+struct WalkStorage {
+  typename Team<Real>::Storage team;
+  ClusterMail::Storage mail;
+};
+static_assert(sizeof(WalkStorage<double>) <= kStaticSharedBytes);
+
+// kTiled: whether a row may have several tiles.
+template <typename Types, int kPacks, int kStreams, bool kTiled>
+class RowWalk {
+  using Real = typename Types::Real;
+  using Columns = Tile<Real, kPacks>;
+
+ public:
+  using Held = Values<Real, kPacks>;
+
+  JAXNORM_DEVICE RowWalk(const WalkPlan& plan, WalkStorage<Real>& storage, uint4* shared)
+      : plan_(plan),
+        shared_(shared),
+        team_(plan.tiling.team, storage.team),
+        mail_(storage.mail),
+        queue_(plan.streams, shared),
+        group_(plan.layout.group_axes ? team_index() / plan.walkers : team_index() >= plan.walkers),
+        row_(plan.layout.offset(group_, plan.layout.first_row) +
+             walker() * plan.layout.step_stride),
+        tile_(plan.tiling.tile_width(), plan.layout.width, tile_index(), rank(), lead(),
+              plan.streams.vectorized),
+        offset_(row_ * plan.layout.width + tile_.first_column()),
+        rows_left_(has_group() ? plan.short_walk + (walker() < plan.long_walks) : 0) {
+#pragma unroll 1
+    for (int ahead = 0; ahead < plan.tiling.stages - 1; ++ahead) {
+      queue_.push(tile_, offset_ + ahead * plan.element_step, ahead < rows_left_);
+    }
+    if (kTiled && plan.tiling.join == Join::kCluster) mail_.open();
+    advance(-1);
+  }
+
+  // A parameter's values for this thread's columns, or `absent` if there is none.
+  JAXNORM_DEVICE Held columns(const Parameter& parameter, Real absent = 0) const {
+    if (!parameter) return Held::filled(absent);
+    return tile_.load(parameter, plan_.layout.offset(group_, parameter.strides));
+  }
+
+  // The teams of a warp loop together, so one that has run out of rows goes on with zeros.
+  JAXNORM_DEVICE bool next_row() {
+    advance(1);
+    tile_.refresh();
+    if (!any_lane(has_row())) return false;
+    queue_.push(tile_, offset_ + plan_.lookahead, rows_left_ >= plan_.tiling.stages);
+    queue_.wait_for_oldest(tile_, plan_.tiling.stages);
+    return true;
+  }
+
+  JAXNORM_DEVICE bool has_row() const { return rows_left_ > 0; }
+  JAXNORM_DEVICE bool has_next_row() const { return rows_left_ > 1; }
+  JAXNORM_DEVICE int64_t row() const { return row_; }
+  JAXNORM_DEVICE int64_t next_row_index() const { return row_ + plan_.row_step; }
+  JAXNORM_DEVICE int tile_size() const { return tile_.size(); }
+  JAXNORM_DEVICE Team<Real>& team() { return team_; }
+  // The thread's number among all that work on its row, as far as the first tile goes.
+  JAXNORM_DEVICE int rank_in_row() const { return tile_index() == 0 ? rank() : kMaxBlockThreads; }
+
+  // The current row of an input, with zeros outside it. It can be read again.
+  JAXNORM_DEVICE Held read(int stream) const { return queue_.read_oldest(stream); }
+
+  JAXNORM_DEVICE void fill_overhang(Held& values, Real filler) const {
+    tile_.fill_overhang(values, filler);
+  }
+
+  // `value`, or `otherwise` if element i is in a dead pack. It costs one instruction for each pack.
+  JAXNORM_DEVICE Real if_live(int i, Real value, Real otherwise = 0) const {
+    return tile_.is_live(i / kPackSize) ? value : otherwise;
+  }
+
+  // Merges `of_tile()` over the row's tiles. False means that the row is to be left for now: a
+  // later launch comes back to it with the summary. kIndex numbers an operation's summaries.
+  template <int kIndex = 0, typename Summary, typename OfTile>
+  JAXNORM_DEVICE bool summarize(Summary& summary, OfTile of_tile) {
+    static_assert(kIndex < kMaxSummaries && sizeof(Summary) <= kMaxSummarySize * sizeof(Real));
+    const Join join = kTiled ? plan_.tiling.join : Join::kNone;
+    if (join == Join::kWorkspace && kIndex < plan_.known_summaries) {
+      summary = plan_.summaries.template merged<Summary>(row_, kIndex);
+      return true;
+    }
+    summary = of_tile();
+    if (join == Join::kCluster) {
+      const int tiles = plan_.tiling.tiles;
+      const int sender = threadIdx.x & (~0u >> __clz(tiles - 1));
+      summary = mail_.exchange(summary, tile_index(), tiles, sender);
+      summary = merge_lanes(sender < tiles ? summary : Summary{}, tiles);
+    } else if (join == Join::kWorkspace) {
+      if (threadIdx.x == 0) plan_.summaries.template of_tile<Summary>(row_, tile_index()) = summary;
+      return false;
+    }
+    return true;
+  }
+
+  JAXNORM_DEVICE void write(const Buffer& result, const Held& values) const {
+    if (!has_row()) return;
+    Types::with(result.dtype,
+                [&]<typename T>(T) { tile_.store(result.as<T>() + offset_, values); });
+  }
+
+  // Adds up the sharers' `sums` and stores them as one part. The whole block calls it, at the end.
+  JAXNORM_DEVICE void store_sum(int index, const Held& sums) const {
+    Real* parts = static_cast<Real*>(plan_.partial_sums[index]);
+    if (!parts) return;
+    const auto cell = [&](int team, int column) -> Real& {
+      const int at = team * plan_.tiling.tile_width() + column;
+      return reinterpret_cast<Real*>(shared_)[at ^ (at / 32 % kPackSize)];  // Spreads the banks.
+    };
+    wait_for_copies<0>();
+    __syncthreads();
+    tile_.for_columns([&](int i, int column) { cell(team_in_block(), column) = sums[i]; });
+    __syncthreads();
+    if (!has_group()) return;
+    const int first_team = team_in_block() & -plan_.sharers;
+    const int threads = plan_.sharers * plan_.tiling.team;
+    Real* part = parts + team_index() / plan_.sharers * plan_.layout.width + tile_.begin();
+    for (int column = threadIdx.x - first_team * plan_.tiling.team; column < tile_.size();
+         column += threads) {
+      Real sum = 0;
+#pragma unroll 1
+      for (int team = 0; team < plan_.sharers; ++team) sum += cell(first_team + team, column);
+      part[column] = sum;
+    }
+  }
+
+ private:
+  JAXNORM_DEVICE int team_in_block() const { return threadIdx.x >> plan_.team_shift; }
+  JAXNORM_DEVICE int rank() const { return threadIdx.x & ((1 << plan_.team_shift) - 1); }
+  JAXNORM_DEVICE int tile_index() const { return kTiled ? blockIdx.x % plan_.tiling.tiles : 0; }
+  JAXNORM_DEVICE uint32_t team_index() const {
+    const uint32_t block = kTiled ? blockIdx.x / plan_.tiling.tiles : blockIdx.x;
+    return block * (((blockDim.x - 1) >> plan_.team_shift) + 1) + team_in_block();
+  }
+  JAXNORM_DEVICE uint32_t walker() const { return team_index() - group_ * plan_.walkers; }
+  JAXNORM_DEVICE bool has_group() const { return group_ < plan_.layout.groups; }
+  JAXNORM_DEVICE int lead() const {
+    return plan_.streams.vectorized ? row_ * plan_.layout.width & (kPackSize - 1) : 0;
+  }
+
+  JAXNORM_DEVICE void advance(int rows) {
+    row_ += rows * plan_.row_step;
+    offset_ += rows * plan_.element_step;
+    rows_left_ -= rows;
+  }
+
+  const WalkPlan& plan_;
+  uint4* shared_;
+  Team<Real> team_;
+  ClusterMail mail_;
+  Prefetch<Types, kPacks, kStreams> queue_;
+  uint32_t group_;
+  int64_t row_;
+  Columns tile_;
+  int64_t offset_;  // Of the thread's first column in the current row.
+  int rows_left_;   // The current one included.
+};
+
+}  // namespace jaxnorm::gpu

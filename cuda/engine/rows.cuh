@@ -1,0 +1,72 @@
+// Turns an operation into the row engine's kernels.
+//
+// An operation is a struct with
+//   Types, Real                  its arrays' types (pack.cuh) and its arithmetic
+//   kMinPacks, kMaxPacks         how much of a row a thread can hold
+//   kStreams, Summaries          how many inputs it reads, and a tuple of what it reduces a row to
+//   operator()(walk)             its code (row_walk.cuh)
+#pragma once
+
+#include <tuple>
+#include <utility>
+
+#include "cuda/engine/row_job.h"
+#include "cuda/engine/row_walk.cuh"
+
+namespace jaxnorm::gpu {
+
+template <typename Op>
+struct RowArguments {
+  WalkPlan plan;
+  Op op;
+};
+
+template <typename Op, int kPacks, bool kTiled>
+__global__ void __launch_bounds__(kMaxBlockThreads, 1)
+    jaxnorm_rows(const __grid_constant__ RowArguments<Op> arguments) {
+  __shared__ WalkStorage<typename Op::Real> storage;
+  extern __shared__ uint4 queue[];
+  RowWalk<typename Op::Types, kPacks, Op::kStreams, kTiled> walk(arguments.plan, storage, queue);
+  arguments.op(walk);
+}
+
+// One warp for each row.
+template <typename Summary>
+__global__ void jaxnorm_merge_tiles(const MergeArguments arguments) {
+  const SummaryTable& table = arguments.summaries;
+  Summary summary{};
+  if (threadIdx.x < table.tiles) summary = table.of_tile<Summary>(blockIdx.x, threadIdx.x);
+  for (int64_t tile = threadIdx.x + kWarpSize; tile < table.tiles; tile += kWarpSize) {
+    summary = merge(summary, table.of_tile<Summary>(blockIdx.x, tile));
+  }
+  summary = merge_lanes(summary, kWarpSize);
+  if (threadIdx.x == 0) table.merged<Summary>(blockIdx.x, arguments.index) = summary;
+}
+
+template <typename Op>
+RowKernels kernels_of() {
+  const auto address = [](auto* kernel) { return reinterpret_cast<const void*>(kernel); };
+  RowKernels kernels{Op::kMinPacks, Op::kMaxPacks, {}, {}, {}};
+  kernels.tiled = address(jaxnorm_rows<Op, Op::kMaxPacks, true>);
+  // An operation with one size of thread is the general, untuned one: one kernel serves it.
+  if constexpr (Op::kMinPacks < Op::kMaxPacks) {
+    [&]<int... kExtra>(std::integer_sequence<int, kExtra...>) {
+      ((kernels.one_tile[Op::kMinPacks + kExtra] =
+            address(jaxnorm_rows<Op, Op::kMinPacks + kExtra, false>)),
+       ...);
+    }(std::make_integer_sequence<int, Op::kMaxPacks - Op::kMinPacks + 1>{});
+  }
+  [&]<typename... Summary>(std::tuple<Summary...>*) {
+    [[maybe_unused]] int index = 0;
+    ((kernels.merge[index++] = address(jaxnorm_merge_tiles<Summary>)), ...);
+  }(static_cast<typename Op::Summaries*>(nullptr));
+  return kernels;
+}
+
+template <typename Op>
+void run_rows(const Op& op, const RowJob& job, Workspace workspace, Stream stream) {
+  RowArguments<Op> arguments{{}, op};
+  run_row_job(job, kernels_of<Op>(), arguments.plan, &arguments, workspace, stream);
+}
+
+}  // namespace jaxnorm::gpu

@@ -1,0 +1,142 @@
+// Which columns a thread owns, and how it reads and writes them.
+#pragma once
+
+#include "common/row_layout.h"
+#include "cuda/core/pack.cuh"
+#include "cuda/tuning/row_plan.h"
+
+namespace jaxnorm::gpu {
+
+// A run of eight lanes owns kPacks consecutive spans of 64 columns, a pack for each lane in each.
+// Every access then covers whole cache lines, and a thread's packs lie at constant distances.
+//
+// Packs start at multiples of 8 in the whole array. With an odd width the first and last therefore
+// hang over the row's ends: they are *partial*. Packs wholly outside the row are *dead*.
+template <typename Real, int kPacks>
+class Tile {
+ public:
+  using Held = Values<Real, kPacks>;
+  static_assert(Held::kSize <= 32, "one bit of a word for each element");
+  static constexpr int kPackStride = kRunLanes * kPackSize;
+
+  // The distance from the thread's first column to its element i.
+  JAXNORM_DEVICE static constexpr int distance(int i) {
+    return i / kPackSize * kPackStride + i % kPackSize;
+  }
+
+  // `lead` is how far into a pack the row starts.
+  JAXNORM_DEVICE Tile(int tile_width, int64_t width, int tile, int rank, int lead,
+                      bool vectorized) {
+    const int64_t start = int64_t{tile} * tile_width - lead;
+    begin_ = greater<int64_t>(start, 0);
+    size_ = greater<int64_t>(lesser(start + tile_width, width) - begin_, 0);
+    first_ = static_cast<int>(start - begin_) + (rank & -kRunLanes) * Held::kSize +
+             (rank & (kRunLanes - 1)) * kPackSize;
+    if (vectorized && first_ >= 0 && first_ + distance(Held::kSize - 1) < size_) {
+      valid_ = ~0u;
+      flags_ = kEveryPack << kLive | kEveryPack << kWhole;
+    } else {
+      unrolled<kPacks>([&](int p) {
+        const int at = first_ + p * kPackStride;
+        const uint32_t below_end = (1u << lesser(greater(size_ - at, 0), kPackSize)) - 1;
+        const uint32_t bits = below_end & (0xffu << greater(-at, 0));
+        const bool live = bits != 0, whole = vectorized && bits == 0xffu;
+        valid_ |= bits << (p * kPackSize);
+        flags_ |= (live << kLive | whole << kWhole | (live && !whole) << kRagged) << p;
+      });
+    }
+    valid_ = pin(valid_);
+    flags_ = pin(flags_);
+  }
+
+  // Once in each row: keeps the tests of flags_ in the loop, where they take no registers.
+  JAXNORM_DEVICE void refresh() { flags_ = opaque(flags_); }
+
+  JAXNORM_DEVICE int64_t begin() const { return begin_; }  // The tile's first column.
+  JAXNORM_DEVICE int size() const { return size_; }
+  JAXNORM_DEVICE int64_t first_column() const { return begin_ + first_; }  // This thread's.
+  JAXNORM_DEVICE uint32_t valid() const { return opaque(valid_); }  // A bit for each element.
+  JAXNORM_DEVICE bool is_live(int pack) const { return has(kLive, pack); }
+
+  JAXNORM_DEVICE bool has_ragged() const { return flags_ >= 1u << kRagged; }
+  JAXNORM_DEVICE uint32_t ragged_packs() const { return flags_ >> kRagged; }
+
+  // Calls `body(i, column - begin())` for each of the thread's columns.
+  template <typename Body>
+  JAXNORM_DEVICE void for_columns(Body body) const {
+    const uint32_t bits = valid();
+    unrolled<Held::kSize>([&](int i) {
+      if (bits >> i & 1) body(i, first_ + distance(i));
+    });
+  }
+
+  // Sets the elements of partial packs that lie outside the row.
+  JAXNORM_DEVICE void fill_overhang(Held& values, Real filler) const {
+    for_ragged([&](int i, bool inside) { values[i] = inside ? values[i] : filler; });
+  }
+
+  // The thread's columns of a vector, straight from memory. Outside the row they are harmless: 0,
+  // or a copy of one of its values.
+  JAXNORM_DEVICE Held load(const Parameter& vector, int64_t offset) const {
+    Held values;
+    AnyType<Real>::with(vector.dtype, [&]<typename T>(T) {
+      const T* source = vector.as<T>() + offset + first_column() * vector.column_stride;
+      const bool aligned = reinterpret_cast<uintptr_t>(source) % sizeof(uint4) == 0;
+      // All loads come before any conversion, which would wait for its own.
+      if (aligned && vector.column_stride == 1 && !has_ragged()) {
+        Pack<T> packs[kPacks] = {};
+        unrolled<kPacks>([&](int p) {
+          if (is_live(p)) packs[p] = Pack<T>::load(source + p * kPackStride);
+        });
+        unrolled<kPacks>([&](int p) { packs[p].widen_to(values.pack(p)); });
+      } else if (vector.column_stride == 1) {
+        const uint32_t bits = valid();
+        T stored[Held::kSize] = {};
+        unrolled<Held::kSize>([&](int i) {
+          if (bits >> i & 1) stored[i] = source[distance(i)];
+        });
+        unrolled<Held::kSize>([&](int i) { values[i] = widen(stored[i]); });
+      } else {
+        values = Held::filled(widen(*source));
+      }
+    });
+    return values;
+  }
+
+  // `target` points at the thread's first column.
+  template <typename T>
+  JAXNORM_DEVICE void store(T* target, const Held& values) const {
+    unrolled<kPacks>([&](int p) {
+      Pack<T>::from(values.pack(p)).store_if(has(kWhole, p), target + p * kPackStride);
+    });
+    for_ragged([&](int i, bool inside) {
+      if (inside) target[distance(i)] = narrow<T>(values[i]);
+    });
+  }
+
+ private:
+  // Where a kind's bits, one for each pack, start in flags_. A live pack is stored whole, or else
+  // is ragged: partial, or in a misaligned buffer.
+  enum Kind { kLive = 0, kWhole = 8, kRagged = 16 };
+  static constexpr uint32_t kEveryPack = (1u << kPacks) - 1;
+
+  JAXNORM_DEVICE bool has(Kind kind, int pack) const { return flags_ & (1u << (kind + pack)); }
+
+  template <typename Body>
+  JAXNORM_DEVICE void for_ragged(Body body) const {
+    if (__builtin_expect(!has_ragged(), true)) return;
+    const uint32_t bits = valid();
+    unrolled<kPacks>([&](int p) {
+      if (!has(kRagged, p)) return;
+      unrolled<kPackSize>([&](int e) { body(p * kPackSize + e, bits >> (p * kPackSize + e) & 1); });
+    });
+  }
+
+  int64_t begin_;
+  int size_;
+  int first_;  // Relative to begin_; negative when the thread's first pack hangs over.
+  uint32_t valid_ = 0;
+  uint32_t flags_ = 0;
+};
+
+}  // namespace jaxnorm::gpu

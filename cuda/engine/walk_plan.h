@@ -1,0 +1,39 @@
+// What the host tells a row kernel.
+#pragma once
+
+#include "common/row_layout.h"
+#include "common/row_workspace.h"
+#include "cuda/engine/sum_parts.h"
+#include "cuda/tuning/row_plan.h"
+
+namespace jaxnorm::gpu {
+
+// The inputs of x's shape, and where each lies in a stage of the queue, which is a warp's.
+struct Streams {
+  Buffer buffer[kMaxStreams];
+  int slot_offset[kMaxStreams];
+  int stage_bytes;
+  int queue_bytes;
+  int64_t elements;          // In each buffer.
+  int64_t last_safe_offset;  // Up to here, all of a thread's packs can be copied whole.
+  bool vectorized;           // Whether packs may move as whole vectors.
+};
+
+struct WalkPlan {
+  RowLayout layout;
+  RowTiling tiling;
+  Streams streams;
+  uint32_t walkers;  // For each group.
+  int sharers;
+  int team_shift;  // threadIdx.x >> team_shift numbers the teams of a block.
+  int short_walk;  // Every walker takes this many rows, and the first `long_walks` one more.
+  uint32_t long_walks;
+  int64_t row_step;
+  int64_t element_step;
+  int64_t lookahead;    // From the current row to the newest in the queue, in elements.
+  int known_summaries;  // Under Join::kWorkspace: how many of them earlier launches have merged.
+  SummaryTable summaries;
+  void* partial_sums[kMaxSums];  // Null where this launch stores none.
+};
+
+}  // namespace jaxnorm::gpu

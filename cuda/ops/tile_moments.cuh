@@ -1,0 +1,37 @@
+// The moments of a tile that a team holds in registers.
+#pragma once
+
+#include "common/moments.h"
+#include "cuda/core/pack.cuh"
+
+namespace jaxnorm::gpu {
+
+// `x` is 0 outside the row. Its overhang may be overwritten.
+template <typename Walk, typename Real, int kPacks>
+JAXNORM_DEVICE Moments<Real> tile_moments(Walk& walk, Values<Real, kPacks>& x, bool centered,
+                                          const Count<Real>& count) {
+  const auto power_sums = [&](auto term) {
+    PowerSums<Real> chain[2] = {};  // Two chains halve the latency.
+    unrolled<kPacks * kPackSize>([&](int i) {
+      const Real value = term(i);
+      chain[i % 2] = {chain[i % 2].values + value, fma(value, value, chain[i % 2].squares)};
+    });
+    PowerSums<Real> sums{0, chain[0].squares + chain[1].squares};
+    if (centered) {
+      sums.values = chain[0].values + chain[1].values;
+      walk.team().sum_both(sums.values, sums.squares);
+    } else {
+      sums.squares = walk.team().sum(sums.squares);
+    }
+    return sums;
+  };
+  return measure_moments(
+      centered, count, power_sums([&](int i) { return x[i]; }),
+      [&](Real shrink, Real pivot) {
+        walk.fill_overhang(x, shrink == 1 ? pivot : pivot * (1 / kShrink<Real>));
+        return power_sums([&](int i) { return fma(x[i], shrink, -walk.if_live(i, pivot)); });
+      },
+      [](bool in_doubt) { return any_lane(in_doubt); });
+}
+
+}  // namespace jaxnorm::gpu

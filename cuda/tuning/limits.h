@@ -1,0 +1,28 @@
+// The bounds within which plans are made: the kernels' own, and a device's.
+#pragma once
+
+namespace jaxnorm::gpu {
+
+// Eight elements are one 16-byte vector of a 16-bit type, and one call of Philox.
+inline constexpr int kPackSize = 8;
+// 512 threads leave each 128 registers.
+inline constexpr int kMaxBlockThreads = 512;
+inline constexpr int kMaxClusterBlocks = 16;
+// Rows in a team's queue: the current one and those on their way.
+inline constexpr int kMinStages = 2;
+inline constexpr int kMaxStages = 3;
+// Lanes whose packs are neighbours: 128 bytes of a 16-bit type. Only a team with one pack for each
+// thread can be smaller than such a run.
+inline constexpr int kRunLanes = 8;
+inline constexpr int kMinTeam = 4;
+// What reductions and cluster messages may take beside a plan's own shared memory.
+inline constexpr int kStaticSharedBytes = 3072;
+
+struct DeviceLimits {
+  int warp_size;
+  int multiprocessors;
+  int shared_bytes_per_block;
+  int cluster_blocks;  // 1 on a card without clusters.
+};
+
+}  // namespace jaxnorm::gpu

@@ -1,0 +1,146 @@
+#include "cuda/tuning/row_plan.h"
+
+#include <algorithm>
+#include <atomic>
+#include <bit>
+#include <limits>
+#include <numeric>
+#include <stdexcept>
+
+#include "common/row_workspace.h"
+
+namespace jaxnorm::gpu {
+namespace {
+
+struct {
+  std::atomic<int> packs, block_threads, stages, walk;
+} forced;
+
+int forced_or(const std::atomic<int>& choice, int tuned) {
+  const int value = choice.load(std::memory_order_relaxed);
+  return value > 0 ? value : tuned;
+}
+
+// Packs start at multiples of 8 in the whole array, so a row may begin up to 7 elements into one.
+int64_t packs_in_row(int64_t width) {
+  const int64_t largest_lead = kPackSize - std::gcd<int64_t>(width, kPackSize);
+  return ceil_div<int64_t>(width + largest_lead, kPackSize);
+}
+
+int64_t team_for(int64_t row_packs, int packs, int warp_size) {
+  const int64_t threads =
+      std::max<int64_t>(ceil_div<int64_t>(row_packs, packs), packs == 1 ? kMinTeam : kRunLanes);
+  return threads <= warp_size ? std::bit_ceil<uint64_t>(threads)
+                              : round_up<int64_t>(threads, warp_size);
+}
+
+// The least shared memory that a thread needs: the shortest queue, whose place the column sums take
+// at the end.
+int thread_bytes(const RowWork& work, int packs) {
+  return packs * kPackSize * std::max(kMinStages * work.stream_bytes, work.sum_bytes);
+}
+
+int largest_team(const RowWork& work, int packs, int shared_bytes, int warp_size) {
+  const int fitting = shared_bytes / thread_bytes(work, packs);
+  return std::min(kMaxBlockThreads, fitting / warp_size * warp_size);
+}
+
+int longest_walk(const RowLayout& layout, const RowTiling& tiling, const RowTuning& tuning) {
+  const bool alone = tiling.block_threads > kMaxBlockThreads / 2;
+  if (alone || layout.width % kPackSize != 0) return tuning.costly_walk;
+  const bool uneven = layout.groups > 1 || layout.width % tiling.tile_width() != 0;
+  return uneven ? tuning.uneven_walk : tuning.plain_walk;
+}
+
+}  // namespace
+
+void force_plan(int packs, int block_threads, int stages, int walk) {
+  forced.packs = packs;
+  forced.block_threads = std::bit_floor<uint32_t>(std::clamp(block_threads, 0, kMaxBlockThreads));
+  forced.stages = stages;
+  forced.walk = walk;
+}
+
+RowTiling plan_tiling(const RowWork& work, const RowTuning& tuning, const DeviceLimits& limits) {
+  const int warp = limits.warp_size;
+  const int shared_bytes = limits.shared_bytes_per_block - kStaticSharedBytes;
+  const int64_t row_packs = packs_in_row(work.width);
+
+  // One tile if a team can hold the row, with the fewest idle places.
+  RowTiling tiling{};
+  tiling.tiles = 1;
+  double least_cost = std::numeric_limits<double>::infinity();
+  for (int packs = work.max_packs; packs >= work.min_packs; --packs) {
+    const int64_t team = team_for(row_packs, packs, warp);
+    if (team > largest_team(work, packs, shared_bytes, warp)) continue;
+    const double cost = packs == forced.packs ? 0 : team * (packs + tuning.row_cost_in_packs);
+    if (cost < least_cost) {
+      least_cost = cost;
+      tiling.packs = packs;
+      tiling.team = team;
+    }
+  }
+
+  if (tiling.packs == 0) {
+    tiling.packs = work.max_packs;
+    const int64_t threads = ceil_div<int64_t>(row_packs, tiling.packs);
+    const int largest = largest_team(work, tiling.packs, shared_bytes, warp);
+    if (largest * tiling.packs * kPackSize < kNarrowestTile) {
+      throw std::runtime_error("the device has too little shared memory");
+    }
+    const int64_t tiles = ceil_div<int64_t>(threads, largest);
+    if (tiles > std::numeric_limits<int32_t>::max()) throw std::invalid_argument("x is too wide");
+    tiling.tiles = tiles;
+    tiling.team = round_up<int64_t>(ceil_div(threads, tiles), warp);
+    if (work.reduces)
+      tiling.join = tiles <= limits.cluster_blocks ? Join::kCluster : Join::kWorkspace;
+  }
+
+  tiling.block_threads =
+      tiling.team > warp ? tiling.team
+                         : std::max(warp, forced_or(forced.block_threads, tuning.block_threads));
+  const int stage_bytes = tiling.packs * kPackSize * work.stream_bytes;
+  const int wanted_stages =
+      forced_or(forced.stages, 1 + ceil_div(tuning.prefetch_bytes, stage_bytes));
+  const int fitting_stages = shared_bytes / kMaxBlockThreads / stage_bytes;
+  tiling.stages = std::clamp(std::min(wanted_stages, fitting_stages), kMinStages, kMaxStages);
+  tiling.shared_bytes = tiling.block_threads *
+                        std::max(tiling.stages * stage_bytes, thread_bytes(work, tiling.packs));
+  return tiling;
+}
+
+RowSchedule plan_schedule(const RowLayout& layout, const RowTiling& tiling, const RowTuning& tuning,
+                          int resident_blocks, int64_t max_parts) {
+  const int teams = tiling.teams_in_block();
+  const int64_t resident_walkers = std::max(1, resident_blocks / tiling.tiles) * int64_t{teams};
+
+  // Whole waves of blocks, as few as keep the walks short enough.
+  const int walk = forced_or(forced.walk, longest_walk(layout, tiling, tuning));
+  const int64_t waves = ceil_div(layout.rows(), resident_walkers * walk);
+  int64_t walkers = std::clamp<int64_t>(waves * resident_walkers / layout.groups, 1, layout.steps);
+
+  RowSchedule schedule{};
+  schedule.sharers = std::min<int64_t>(teams, std::bit_floor<uint64_t>(walkers));
+  schedule.parts = walkers == layout.steps ? ceil_div<int64_t>(walkers, schedule.sharers)
+                                           : walkers / schedule.sharers;
+  schedule.parts = std::min(schedule.parts, max_parts);
+
+  // Rows `period` steps apart start equally far into a pack. A walker that strides by a multiple of
+  // that keeps its columns and its whole-vector accesses at any width.
+  const int period = kPackSize / std::gcd<int64_t>(layout.step_stride * layout.width, kPackSize);
+  if (schedule.walkers() < layout.steps) {
+    const int multiple = period / std::gcd(period, schedule.sharers);
+    const int64_t rounded = std::max<int64_t>(multiple, schedule.parts / multiple * multiple);
+    if (rounded <= max_parts) schedule.parts = rounded;
+  }
+  schedule.keeps_phase = schedule.walkers() >= layout.steps || schedule.walkers() % period == 0;
+
+  const int64_t all_walkers = layout.groups * schedule.walkers();
+  if (all_walkers > std::numeric_limits<int32_t>::max()) {
+    throw std::invalid_argument("the parameters differ between too many rows");
+  }
+  schedule.blocks = ceil_div<int64_t>(all_walkers, teams) * tiling.tiles;
+  return schedule;
+}
+
+}  // namespace jaxnorm::gpu

@@ -1,0 +1,63 @@
+// Launch plans for the row engine. Plain host code: it runs, and is tested, without a GPU.
+#pragma once
+
+#include <cstdint>
+
+#include "common/row_layout.h"
+#include "cuda/tuning/limits.h"
+#include "cuda/tuning/row_tuning.h"
+
+namespace jaxnorm::gpu {
+
+// How the tiles of one row pool their summaries.
+enum class Join : int32_t {
+  kNone,       // The row is one tile, or the operation has nothing to pool.
+  kCluster,    // By messages, while the row stays in registers.
+  kWorkspace,  // Between launches, each of which reads the row again.
+};
+
+// What an operation asks of the engine.
+struct RowWork {
+  int64_t width;
+  int min_packs;  // The kernels that exist. Rows of several tiles use the largest.
+  int max_packs;
+  int stream_bytes;  // Read for each element of x.
+  int sum_bytes;     // The size of a column sum's values, or 0 if none is wanted.
+  bool reduces;      // Whether a row has summaries at all.
+};
+
+// Who holds which columns. It fixes the order of every sum over a row, and so must not depend on
+// the number of rows.
+struct RowTiling {
+  int packs;  // For each thread.
+  int team;   // Threads that hold a tile: a power of two up to a warp, or a whole block.
+  int tiles;  // In a row.
+  Join join;
+  int block_threads;
+  int stages;  // Rows in shared memory: the current one and those on their way.
+  int shared_bytes;
+
+  JAXNORM_INLINE int tile_width() const { return team * packs * kPackSize; }
+  int teams_in_block() const { return block_threads / team; }
+};
+
+// Who takes which rows. A group has `walkers` teams for each tile, and they take its rows in turn.
+struct RowSchedule {
+  int64_t parts;  // Column sums are stored in this many pieces,
+  int sharers;    // each by this many neighbouring teams of one block.
+  int64_t blocks;
+  bool keeps_phase;  // Whether a walker's rows all start equally far from a pack's boundary.
+
+  JAXNORM_INLINE int64_t walkers() const { return parts * sharers; }
+};
+
+RowTiling plan_tiling(const RowWork& work, const RowTuning& tuning, const DeviceLimits& limits);
+
+// `resident_blocks` fit the device at once, and the workspace has room for `max_parts`.
+RowSchedule plan_schedule(const RowLayout& layout, const RowTiling& tiling, const RowTuning& tuning,
+                          int resident_blocks, int64_t max_parts);
+
+// Overrides the tuning's choices in later plans, for sweeps and tests. 0 leaves a choice to it.
+void force_plan(int packs, int block_threads, int stages, int walk);
+
+}  // namespace jaxnorm::gpu
