@@ -1,0 +1,54 @@
+cmake_minimum_required(VERSION 3.26)
+project(jaxnorm LANGUAGES CXX)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+include_directories(${PROJECT_SOURCE_DIR})
+add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra>")
+
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module
+             ${SKBUILD_SABI_COMPONENT})
+find_package(nanobind CONFIG REQUIRED)
+
+execute_process(
+  COMMAND ${Python_EXECUTABLE} -c "import jaxlib; print(jaxlib.__path__[0])"
+  OUTPUT_VARIABLE jaxlib_dir OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
+
+add_library(jaxnorm_ffi OBJECT common/ffi/call.cc common/ffi/norm.cc)
+target_include_directories(jaxnorm_ffi SYSTEM PUBLIC ${jaxlib_dir}/include)
+
+# A back end's Python module. It exports only its entry point, so that it cannot clash with another
+# library's copy of the CUDA runtime or of XLA's headers.
+function(jaxnorm_module name)
+  nanobind_add_module(${name} STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS NB_DOMAIN jaxnorm ${ARGN})
+  target_link_libraries(${name} PRIVATE jaxnorm_ffi)
+  if(APPLE)
+    target_link_options(${name} PRIVATE LINKER:-exported_symbol,_PyInit_${name})
+  else()
+    set(exports ${CMAKE_CURRENT_BINARY_DIR}/${name}.map)
+    file(CONFIGURE OUTPUT ${exports} CONTENT "{ global: PyInit_${name}; local: *; };")
+    target_link_options(${name} PRIVATE LINKER:--version-script=${exports})
+  endif()
+  install(TARGETS ${name} LIBRARY DESTINATION jaxnorm)
+endfunction()
+
+# Both back ends have a file of each of these names in ops/.
+set(operations norm_forward norm_backward)
+
+add_subdirectory(cpu)
+
+execute_process(
+  COMMAND ${Python_EXECUTABLE} ${PROJECT_SOURCE_DIR}/tools/cuda_setup.py
+  OUTPUT_VARIABLE cuda_setup COMMAND_ERROR_IS_FATAL ANY)
+string(JSON cuda_wanted GET "${cuda_setup}" wanted)
+if(NOT DEFINED JAXNORM_CUDA)
+  set(JAXNORM_CUDA ${cuda_wanted})
+endif()
+message(STATUS "jaxnorm: CUDA kernels ${JAXNORM_CUDA}")
+if(JAXNORM_CUDA)
+  include(tools/enable_cuda.cmake)
+  add_subdirectory(cuda)
+endif()

@@ -1,0 +1,86 @@
+// Loops over a run of values, a vector at a time.
+//
+// A body gets a *place*, through which it loads and stores. It is compiled twice: for whole vectors
+// and for the partial one at the end.
+#pragma once
+
+#include "cpu/core/simd.h"
+
+namespace jaxnorm::cpu::JAXNORM_ISA {
+
+template <typename Real, bool kWholeVector>
+struct Place {
+  static constexpr bool kWhole = kWholeVector;
+
+  int index;
+  int count = kLanes<Real>;
+
+  // Lanes beyond the run's end are 0.
+  template <typename T>
+  JAXNORM_INLINE Vector<T> operator()(const T* values) const {
+    static_assert(sizeof(T) == sizeof(Real));
+    if constexpr (!kWhole) return load_first(values + index, count);
+    Vector<T> vector;
+    __builtin_memcpy(&vector, values + index, sizeof vector);
+    return vector;
+  }
+
+  JAXNORM_INLINE void store(Real* values, Vector<Real> vector) const {
+    if constexpr (!kWhole) return store_first(values + index, vector, count);
+    __builtin_memcpy(values + index, &vector, sizeof vector);
+  }
+
+  JAXNORM_INLINE void add_to(Real* sums, Vector<Real> vector) const {
+    store(sums, (*this)(sums) + vector);
+  }
+
+  // `vector`, with `otherwise` in the lanes beyond the run's end.
+  JAXNORM_INLINE Vector<Real> inside(Vector<Real> vector, Real otherwise = 0) const {
+    if constexpr (kWhole) return vector;
+    return lane_numbers<Real>() < count ? vector : splat(otherwise);
+  }
+};
+
+template <typename Real, typename Body>
+JAXNORM_INLINE void for_vectors(int size, Body body) {
+  int index = 0;
+#pragma GCC unroll 2
+  for (; index + kLanes<Real> <= size; index += kLanes<Real>) body(Place<Real, true>{index});
+  if (index < size) body(Place<Real, false>{index, size - index});
+}
+
+// Folds `body(place, state)` into several states, then joins them with `merge(a, b)`. That hides
+// the latency of additions, and keeps each chain of roundings short.
+template <typename Real, typename State, typename Body, typename Merge>
+JAXNORM_INLINE State fold_vectors(int size, State start, Body body, Merge merge) {
+  constexpr int kStep = kLanes<Real>;
+  State a = start, b = start, c = start, d = start;
+  int index = 0;
+  for (; index + 4 * kStep <= size; index += 4 * kStep) {
+    body(Place<Real, true>{index}, a);
+    body(Place<Real, true>{index + kStep}, b);
+    body(Place<Real, true>{index + 2 * kStep}, c);
+    body(Place<Real, true>{index + 3 * kStep}, d);
+  }
+  for (; index + kStep <= size; index += kStep) body(Place<Real, true>{index}, a);
+  if (index < size) body(Place<Real, false>{index, size - index}, b);
+  return merge(merge(a, b), merge(c, d));
+}
+
+template <typename T>
+struct Two {
+  T first;
+  T second;
+};
+
+// Two sums over a run: `body(place, first, second)` adds to both.
+template <typename Real, typename Body>
+JAXNORM_INLINE Two<Real> sum_two(int size, Body body) {
+  using Sums = Two<Vector<Real>>;
+  const Sums sums = fold_vectors<Real>(
+      size, Sums{}, [&](auto at, Sums& s) { body(at, s.first, s.second); },
+      [](Sums a, Sums b) { return Sums{a.first + b.first, a.second + b.second}; });
+  return {sum_lanes(sums.first), sum_lanes(sums.second)};
+}
+
+}  // namespace jaxnorm::cpu::JAXNORM_ISA

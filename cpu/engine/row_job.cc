@@ -1,0 +1,103 @@
+#include "cpu/engine/row_job.h"
+
+#include <algorithm>
+
+namespace jaxnorm::cpu {
+namespace {
+
+// Enough work to be worth waking a thread: about 20 microseconds.
+constexpr int64_t kTaskElements = 1 << 16;
+// Enough tasks to keep a large machine busy.
+constexpr int64_t kWantedTasks = 64;
+// A part of a column sum covers enough rows to pay for storing it, and few enough for float32.
+constexpr int64_t kShortestSum = 32;
+constexpr int64_t kLongestSum = 256;
+// Smaller results are left in the caches for whatever reads them next.
+constexpr int64_t kStreamingBytes = 16 << 20;
+// With fewer walks than this, and rows this long, threads share rows and read them twice.
+constexpr int64_t kFewWalks = 16;
+constexpr int64_t kManyTiles = 32;
+
+static_assert(kTileWidth >= kMaxSummaries * kNarrowestTile, "a tile has a place for each summary");
+
+WalkPlan plan_walks(const RowJob& job, Workspace& workspace) {
+  const RowLayout& layout = job.layout;
+  WalkPlan plan{};
+  plan.layout = layout;
+  plan.tiles = ceil_div<int64_t>(layout.width, kTileWidth);
+  plan.streaming = layout.rows() * layout.width * size_of(job.arithmetic) >= kStreamingBytes;
+  std::ranges::copy(job.streams, plan.streams);
+
+  int64_t steps = ceil_div(kTaskElements, layout.width);
+  if (std::ranges::any_of(job.sums, &Buffer::data)) {
+    steps = std::clamp(std::max(steps, layout.rows() / kWantedTasks), kShortestSum, kLongestSum);
+  }
+  const int64_t parts = ceil_div(layout.steps, steps);
+  plan.split_rows = layout.groups * parts < kFewWalks && plan.tiles >= kManyTiles;
+  if (plan.split_rows && job.summaries > 0) {
+    plan.summaries =
+        SummaryTable::in(workspace, layout.rows(), plan.tiles * kMaxSummaries, job.arithmetic);
+  }
+  plan.part_steps =
+      ceil_div(layout.steps, std::min(parts, parts_that_fit(layout, job.sums, workspace)));
+  plan.parts = ceil_div(layout.steps, plan.part_steps);
+  return plan;
+}
+
+void run_round(const WalkPlan& plan, RunTask run_task, const void* problem,
+               const Threads& threads) {
+  const int64_t walks = plan.layout.groups * plan.parts;
+  const int64_t task_walks = ceil_div(kTaskElements, plan.part_steps * plan.layout.width);
+  const int64_t task_tiles = plan.split_rows
+                                 ? std::max(kTaskElements / kTileWidth, plan.tiles / kWantedTasks)
+                                 : plan.tiles;
+  const int64_t tasks_in_row = ceil_div(plan.tiles, task_tiles);
+  threads.for_each(ceil_div(walks, task_walks) * tasks_in_row, [&](int64_t task) {
+    const int64_t walk = task / tasks_in_row * task_walks, tile = task % tasks_in_row * task_tiles;
+    run_task(
+        problem, plan,
+        {walk, std::min(walk + task_walks, walks), tile, std::min(tile + task_tiles, plan.tiles)});
+  });
+}
+
+// In float64, so that the number of parts costs no accuracy.
+template <typename Real>
+void add_parts(const PartialSums& sums, const Threads& threads) {
+  constexpr int64_t kColumns = 256;
+  const int64_t runs_in_row = ceil_div(sums.width, kColumns);
+  const int64_t runs = sums.count * sums.groups * runs_in_row;
+  const int64_t task_runs = ceil_div(kTaskElements, sums.parts * std::min(kColumns, sums.width));
+  threads.for_each(ceil_div(runs, task_runs), [&](int64_t task) {
+    for (int64_t run = task * task_runs; run < std::min((task + 1) * task_runs, runs); ++run) {
+      const int64_t row = run / runs_in_row, index = row / sums.groups, group = row % sums.groups;
+      const int64_t first = run % runs_in_row * kColumns;
+      const int64_t columns = std::min(kColumns, sums.width - first);
+      const Real* part =
+          static_cast<const Real*>(sums.partial[index]) + group * sums.parts * sums.width + first;
+      double total[kColumns] = {};
+      for (int64_t p = 0; p < sums.parts; ++p, part += sums.width) {
+        for (int64_t column = 0; column < columns; ++column) total[column] += part[column];
+      }
+      std::copy_n(total, columns,
+                  static_cast<Real*>(sums.total[index]) + group * sums.width + first);
+    }
+  });
+}
+
+}  // namespace
+
+void run_row_job(const RowJob& job, RunTask run_task, const void* problem, Workspace workspace,
+                 const Threads& threads) {
+  WalkPlan plan = plan_walks(job, workspace);
+  for (; plan.split_rows && plan.known_summaries < job.summaries; ++plan.known_summaries) {
+    run_round(plan, run_task, problem, threads);
+  }
+  const PartialSums sums =
+      place_sums(job.layout, job.sums, plan.parts, workspace, plan.partial_sums);
+  run_round(plan, run_task, problem, threads);
+  if (sums.count == 0) return;
+  sums.dtype == Dtype::kFloat64 ? add_parts<double>(sums, threads)
+                                : add_parts<float>(sums, threads);
+}
+
+}  // namespace jaxnorm::cpu

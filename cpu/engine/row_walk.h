@@ -1,0 +1,200 @@
+// The row engine, inside a task: all that an operation's code sees.
+//
+// An operation is
+//
+//   Columns<Real> scale(walk, parameter);
+//   Input<Real> x(buffer);
+//   while (walk.next_row()) {
+//     if (!walk.summarize(summary, [&](Tile tile) { return /* this tile's summary */; })) continue;
+//     walk.for_tiles([&](Tile tile) { walk.write(result, tile, [&](auto at) { return ...; }); });
+//   }
+//
+// and is the same code whether a task has whole rows or some tiles of them.
+#pragma once
+
+#include "cpu/core/convert.h"
+#include "cpu/core/loops.h"
+#include "cpu/engine/row_job.h"
+
+namespace jaxnorm::cpu::JAXNORM_ISA {
+
+struct Tile {
+  int64_t column;  // The first.
+  int64_t offset;  // Of that column, in an array of x's shape.
+  int size;
+};
+
+// Room for a tile. It is left uninitialised.
+template <typename Real>
+struct Scratch {
+  Scratch() {}
+  alignas(64) Real values[kTileWidth];
+};
+
+template <typename Real, int kStreams>
+class RowWalk {
+ public:
+  RowWalk(const WalkPlan& plan, const WalkTask& task, int64_t walk)
+      : plan_(plan), task_(task), walk_(walk), group_(walk / plan.parts) {
+    const RowLayout& layout = plan.layout;
+    const int64_t first_step = walk % plan.parts * plan.part_steps;
+    rows_left_ = lesser(plan.part_steps, layout.steps - first_step);
+    row_ = layout.offset(group_, layout.first_row) + (first_step - 1) * layout.step_stride;
+    for (int index = 0; index < kMaxSums; ++index) {
+      if (!plan.partial_sums[index]) continue;
+      for_tiles(
+          [&](Tile tile) { __builtin_memset(sums(index, tile), 0, tile.size * sizeof(Real)); });
+    }
+  }
+
+  JAXNORM_INLINE bool next_row() {
+    row_ += plan_.layout.step_stride;
+    return rows_left_-- > 0;
+  }
+
+  JAXNORM_INLINE int64_t row() const { return row_; }
+  JAXNORM_INLINE int64_t offset_in(const Parameter& parameter) const {
+    return plan_.layout.offset(group_, parameter.strides);
+  }
+
+  // The task's tiles of the current row.
+  template <typename Body>
+  JAXNORM_INLINE void for_tiles(Body body) const {
+    for (int64_t index = task_.first_tile; index < task_.end_tile; ++index) body(tile(index));
+  }
+
+  // Merges `of_tile(tile)` over the row. False means that the row is to be left for now: a later
+  // round comes back to it with the summary. kIndex numbers an operation's summaries.
+  template <int kIndex = 0, typename Summary, typename OfTile>
+  JAXNORM_INLINE bool summarize(Summary& summary, OfTile of_tile) const {
+    static_assert(kIndex < kMaxSummaries && sizeof(Summary) <= kMaxSummarySize * sizeof(Real));
+    const auto stored = [&](int64_t index) -> Summary& {
+      return plan_.summaries.of_tile<Summary>(row_, index * kMaxSummaries + kIndex);
+    };
+    const bool known = plan_.split_rows && kIndex < plan_.known_summaries;
+    const bool storing = plan_.split_rows && !known;
+    // Merged pairwise, in the order of a binary counter's carries, however the row is split.
+    union Runs {
+      Runs() {}
+      Summary of[40];
+    } runs;
+    int open_runs = 0;
+    const int64_t end = storing ? task_.end_tile : plan_.tiles;
+    for (int64_t index = storing ? task_.first_tile : 0; index < end; ++index) {
+      summary = known ? stored(index) : of_tile(tile(index));
+      if (storing) {
+        stored(index) = summary;
+        continue;
+      }
+      const int merges = index + 1 == end ? open_runs : __builtin_ctzll(~index);
+      for (int i = 0; i < merges; ++i) summary = merge(runs.of[--open_runs], summary);
+      runs.of[open_runs++] = summary;
+    }
+    return !storing;
+  }
+
+  // The current row's entry in an array with one for each row, or 0 if there is no array.
+  JAXNORM_INLINE Real number(const Buffer& numbers) const {
+    return numbers ? numbers.as<Real>()[row_] : 0;
+  }
+
+  // Stores one of the current row's numbers, if it is wanted.
+  JAXNORM_INLINE void write_number(const Buffer& result, Real value) const {
+    if (result && task_.first_tile == 0) result.as<Real>()[row_] = value;
+  }
+
+  // Takes `value(place)` over the tile, stores it if the result is wanted, and meanwhile fetches
+  // the next row's inputs.
+  template <typename Value>
+  JAXNORM_INLINE void write(const Buffer& result, Tile tile, Value value) {
+    const bool in_place = result && size_of(result.dtype) == sizeof(Real);
+    Real* const target = in_place ? result.as<Real>() + tile.offset : converted_.values;
+    // Whole cache lines only: one that also took an ordinary store would be written twice.
+    const bool streaming =
+        in_place && plan_.streaming &&
+        (reinterpret_cast<uintptr_t>(target) | tile.size * sizeof(Real)) % 64 == 0;
+    const Lookahead lookahead = next_row_of(tile);
+    for_vectors<Real>(tile.size, [&](auto at) {
+      lookahead.fetch(at.index);
+      const Vector<Real> vector = value(at);
+      at.kWhole&& streaming ? store_streaming(target + at.index, vector) : at.store(target, vector);
+    });
+    if constexpr (sizeof(Real) == 4) {
+      if (result && !in_place)
+        narrow(result.dtype, target, tile.size, result.as<uint16_t>() + tile.offset);
+    }
+  }
+
+  // Where to add the tile's terms of a column sum; null if this round takes no such sum.
+  JAXNORM_INLINE Real* sums(int index, Tile tile) const {
+    Real* parts = static_cast<Real*>(plan_.partial_sums[index]);
+    return parts ? parts + walk_ * plan_.layout.width + tile.column : nullptr;
+  }
+
+ private:
+  // Addresses, not pointers: the last row has no next one, and a prefetch never faults.
+  struct Lookahead {
+    uintptr_t start[kStreams];
+    uintptr_t element_bytes[kStreams];
+
+    JAXNORM_INLINE void fetch(int index) const {
+      for (int s = 0; s < kStreams; ++s) {
+        __builtin_prefetch(reinterpret_cast<const void*>(start[s] + index * element_bytes[s]), 0,
+                           2);
+      }
+    }
+  };
+
+  JAXNORM_INLINE Lookahead next_row_of(Tile tile) const {
+    // Far enough ahead to cover memory's latency, also when rows are short.
+    constexpr int64_t kLeastDistance = 1024;
+    const int64_t distance = greater(plan_.layout.step_stride * plan_.layout.width, kLeastDistance);
+    // A row too long for the caches would be gone again by its turn.
+    const int64_t offset = tile.offset + (plan_.tiles <= 8 ? distance : kLeastDistance);
+    Lookahead lookahead;
+    for (int s = 0; s < kStreams; ++s) {
+      const Buffer& stream = plan_.streams[s] ? plan_.streams[s] : plan_.streams[0];
+      lookahead.element_bytes[s] = size_of(stream.dtype);
+      lookahead.start[s] =
+          reinterpret_cast<uintptr_t>(stream.data) + offset * size_of(stream.dtype);
+    }
+    return lookahead;
+  }
+
+  JAXNORM_INLINE Tile tile(int64_t index) const {
+    const int64_t column = index * kTileWidth, width = plan_.layout.width;
+    return {column, row_ * width + column,
+            static_cast<int>(lesser<int64_t>(kTileWidth, width - column))};
+  }
+
+  const WalkPlan& plan_;
+  const WalkTask& task_;
+  int64_t walk_;
+  int64_t group_;
+  int64_t row_;
+  int64_t rows_left_;
+  Scratch<Real> converted_;
+};
+
+// Flattened: an operation's lambdas must all melt into its loops.
+template <typename Op, typename Problem>
+__attribute__((flatten)) void run_task(const void* problem, const WalkPlan& plan,
+                                       const WalkTask& task) {
+  const Op op{*static_cast<const Problem*>(problem)};
+  for (int64_t index = task.first_walk; index < task.end_walk; ++index) {
+    RowWalk<typename Op::Real, Op::kStreams> walk(plan, task, index);
+    op(walk);
+  }
+  finish_streaming();
+}
+
+// `Op<Real>` is a struct that holds the problem, with `Real`, `kStreams` and `operator()(walk)`.
+template <template <typename> typename Op, typename Problem>
+void run_rows(const Problem& problem, const RowJob& job, Workspace workspace,
+              const Threads& threads) {
+  const bool wide = job.arithmetic == Dtype::kFloat64;
+  run_row_job(job, wide ? run_task<Op<double>, Problem> : run_task<Op<float>, Problem>, &problem,
+              workspace, threads);
+}
+
+}  // namespace jaxnorm::cpu::JAXNORM_ISA
