@@ -1,0 +1,24 @@
+"""Normalization, softmax and dropout kernels for JAX.
+
+The names in `__all__` are the public interface. Everything else, submodules included, is private.
+"""
+
+import pkgutil
+
+# A checkout's own folder hides an installed copy, whose compiled modules it needs.
+__path__ = pkgutil.extend_path(__path__, __name__)
+
+from ._native import export_checks
+from .explain import explain
+from .norm import layer_norm, rms_norm
+from .stats import Stats
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Stats",
+    "explain",
+    "export_checks",
+    "layer_norm",
+    "rms_norm",
+]

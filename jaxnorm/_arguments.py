@@ -1,0 +1,154 @@
+"""Checks of the arguments that several public functions share.
+
+An error names the argument, what came and what fits. The functions of the first group run before
+`jit` and give hashable values; those of the second run while tracing.
+"""
+
+import math
+import operator
+import os
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, cast
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.typing import ArrayLike, DTypeLike
+
+from .reference.activation import ACTIVATIONS
+from .reference.rows import arithmetic_type
+
+Implementation = Literal["native", "xla"] | None
+Axis = int | Sequence[int]
+Activation = str | Callable[[Array], Array] | None
+
+_FLOATS = tuple(map(jnp.dtype, (jnp.float16, jnp.bfloat16, jnp.float32, jnp.float64)))
+_STOCK_ACTIVATIONS = ((jax.nn.relu, "relu"), (jax.nn.silu, "silu"), (jax.nn.gelu, "gelu"))
+
+
+def chosen_implementation(implementation: Implementation) -> Implementation:
+    name, chosen = "implementation", cast(str | None, implementation)
+    if chosen is None:
+        name = "JAXNORM_IMPLEMENTATION"
+        chosen = os.environ.get(name) or None
+    if chosen not in (None, "native", "xla"):
+        raise ValueError(f"{name} must be 'native', 'xla' or left out, not {chosen!r}")
+    return cast(Implementation, chosen)
+
+
+def number(name: str, value: Any, lowest: float = -math.inf, highest: float = math.inf) -> float:
+    """A finite number that is known while tracing."""
+    if type(value) is not float:
+        if isinstance(value, jax.core.Tracer):
+            raise TypeError(f"{name} must be a number, not a traced value: make it static")
+        if np.ndim(value) or not _is_real(np.asarray(value).dtype):
+            raise TypeError(f"{name} must be a real number, not {value!r}")
+        value = float(value)
+    if not (lowest <= value <= highest and math.isfinite(value)):
+        raise ValueError(
+            f"{name} must be a finite number in [{lowest:g}, {highest:g}], not {value}"
+        )
+    return value
+
+
+def integers(name: str, value: Axis) -> tuple[int, ...]:
+    if type(value) is int:
+        return (value,)
+    try:
+        several = isinstance(value, Sequence) or np.ndim(value) > 0
+        return tuple(map(operator.index, cast(Any, value if several else [value])))
+    except TypeError:
+        raise TypeError(f"{name} must be an int or a tuple of ints, not {value!r}") from None
+
+
+def split_activation(activation: Activation) -> tuple[str | None, Callable[[Array], Array] | None]:
+    """The name of an activation that the kernels have, or else the function to apply after them."""
+    if activation is None or isinstance(activation, str):
+        if activation not in ACTIVATIONS:
+            raise ValueError(
+                f"activation must be a function or one of {tuple(ACTIVATIONS)}, not {activation!r}"
+            )
+        return activation, None
+    if not callable(activation):
+        raise TypeError(f"activation must be a name, a function or None, not {activation!r}")
+    name = next((name for stock, name in _STOCK_ACTIVATIONS if stock is activation), None)
+    return (name, None) if name else (None, activation)
+
+
+def float_type(dtype: DTypeLike | None) -> np.dtype | None:
+    if dtype is None:
+        return None
+    try:
+        if (wanted := jnp.dtype(dtype)) in _FLOATS:
+            return jax.dtypes.canonicalize_dtype(wanted)
+    except TypeError:
+        pass
+    raise TypeError(f"dtype must be float16, bfloat16, float32 or float64, not {dtype!r}")
+
+
+def _is_real(dtype: np.dtype) -> bool:
+    return any(jnp.issubdtype(dtype, kind) for kind in (jnp.floating, jnp.integer, jnp.bool_))
+
+
+def real_array(name: str, value: ArrayLike) -> Array:
+    if not isinstance(value, ArrayLike):  # type: ignore[arg-type]
+        raise TypeError(f"{name} must be an array, not {type(value).__name__}")
+    array = jnp.asarray(value)
+    if not _is_real(array.dtype):
+        raise TypeError(f"{name} must hold floats or integers, not {array.dtype}")
+    return array
+
+
+def floats(name: str, value: ArrayLike) -> Array:
+    """An array in one of the four float types. Integers are promoted as `jax.numpy` does."""
+    array = real_array(name, value)
+    if not jnp.issubdtype(array.dtype, jnp.floating):
+        return array.astype(jnp.float64 if array.dtype.itemsize == 8 else jnp.float32)
+    if array.dtype not in _FLOATS:
+        raise TypeError(f"{name} must be float16, bfloat16, float32 or float64, not {array.dtype}")
+    return lax.convert_element_type(array, array.dtype)  # No longer weakly typed.
+
+
+def is_computed_like(dtype: np.dtype, x: Array) -> bool:
+    """Whether a kernel that works on `x` can read and write this type."""
+    return dtype in _FLOATS and arithmetic_type(dtype) == arithmetic_type(x.dtype)
+
+
+def readable(array: Array, x: Array) -> Array:
+    """`array`, in a type that a kernel which works on `x` can read."""
+    dtype = array.dtype if is_computed_like(array.dtype, x) else arithmetic_type(x.dtype)
+    return lax.convert_element_type(array, dtype)
+
+
+def negative_axes(name: str, axes: tuple[int, ...], shape: tuple[int, ...]) -> tuple[int, ...]:
+    """Sorted, and counted from the end, so that `vmap` leaves them as they are."""
+    rank = len(shape)
+    for axis in axes:
+        if not -rank <= axis < rank:
+            raise ValueError(f"{name} {axis} is out of range for the shape {shape}")
+    negative = sorted(axis % rank - rank for axis in axes)
+    if len(set(negative)) < len(negative):
+        raise ValueError(f"{name} {axes} must name each axis of the shape {shape} at most once")
+    return tuple(negative)
+
+
+def broadcasts_to(shape: tuple[int, ...], target: tuple[int, ...]) -> bool:
+    pairs = zip(reversed(shape), reversed(target), strict=False)
+    return len(shape) <= len(target) and all(size in (1, full) for size, full in pairs)
+
+
+def parameter(name: str, value: ArrayLike | None, x: Array, axes: tuple[int, ...]) -> Array | None:
+    """An array with the shape of `x`'s `axes`, or that broadcasts against `x`, at `x`'s rank."""
+    if value is None:
+        return None
+    array = readable(real_array(name, value), x)
+    own_shape = tuple(x.shape[axis] for axis in axes)
+    if array.shape == own_shape:
+        return lax.expand_dims(array, [i for i in range(x.ndim) if i - x.ndim not in axes])
+    if not broadcasts_to(array.shape, x.shape):
+        raise ValueError(
+            f"{name} has the shape {array.shape}, but must have the shape {own_shape} "
+            f"or broadcast to x's shape {x.shape}"
+        )
+    return lax.expand_dims(array, range(x.ndim - array.ndim))

@@ -1,0 +1,17 @@
+"""Turns FFI kernels into JAX operations that work under every transformation.
+
+The machinery, which knows no operation:
+
+    call.py             what a primitive is told: operands, wanted results, axes, options
+    kernel.py           a kernel as a primitive
+    batching.py         vmap
+    differentiation.py  two kernels as one differentiable operation
+    lowering.py         the choice between a kernel and its definition
+    partitioning.py     meshes
+    shard.py            what one device runs on its shard
+    rows.py             one custom call on one device's data
+    record.py           what `explain` reads
+    compat.py           all that leans on JAX's unstable interfaces
+
+Each other module declares one operation.
+"""

@@ -1,0 +1,83 @@
+"""What a primitive is told besides its arrays.
+
+All of a call's arrays have one rank. The first has the call's shape, and any other axis of any array
+has either that size or size 1. Axes are negative, so that `vmap` can add one in front.
+"""
+
+import dataclasses
+import enum
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+from jax import Array
+
+from ..reference.rows import Rows
+
+Shape = tuple[int, ...]
+Arrays = dict[str, Array]
+
+
+class Role(enum.Enum):
+    FULL = enum.auto()  # The call's shape.
+    ROW = enum.auto()  # One value for each row: the normalised axes have size 1.
+    PARAM = enum.auto()  # An operand that broadcasts, or a result summed over its flat axes.
+
+
+def flat_axes(shape: Shape) -> tuple[int, ...]:
+    return tuple(axis for axis in range(-len(shape), 0) if shape[axis] == 1)
+
+
+class Slot(NamedTuple):
+    """A wanted result. It has the call's shape, except for size 1 on its `flat` axes."""
+
+    name: str
+    dtype: np.dtype
+    flat: tuple[int, ...] = ()
+
+    def shape_in(self, shape: Shape) -> Shape:
+        return tuple(1 if axis in self.flat else shape[axis] for axis in range(-len(shape), 0))
+
+    def __repr__(self) -> str:
+        return f"{self.name}:{self.dtype.name}{list(self.flat) or ''}"
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Call:
+    operands: tuple[str, ...] = ()  # The names of those that are present.
+    results: tuple[Slot, ...]
+    axes: tuple[int, ...]  # The normalised ones.
+    options: Any  # The operation's own, hashable.
+    implementation: str | None
+
+    def replace(self, **changes: Any) -> "Call":
+        return dataclasses.replace(self, **changes)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Signature:
+    """All that a kernel declares."""
+
+    name: str  # As `explain` shows it.
+    target: str
+    roles: Mapping[str, Role]  # Of operands and results alike.
+    definition: Callable[..., Arrays]  # See jaxnorm/reference.
+    attributes: Callable[[Any], dict[str, Any]]  # The target's, from the call's options.
+    # For rows that are split among devices: `across_shards(launch, rows, call, **operands)` may
+    # put `rows`' collectives between several `launch(signature, call, rows, operands)`.
+    across_shards: Callable[..., Arrays] | None = None
+
+    def evaluate(self, call: Call, rows: Rows, operands: Arrays) -> Arrays:
+        """The call's results, by the definition."""
+        return self.fit(call, self.definition(rows, call.options, **operands))
+
+    def fit(self, call: Call, results: Arrays) -> Arrays:
+        """Selects the wanted results, and sums and rounds them as their slots say."""
+
+        def fitted(slot: Slot) -> Array:
+            result = results[slot.name]
+            if self.roles[slot.name] is Role.PARAM:
+                result = result.sum(slot.flat, keepdims=True)
+            return result.astype(slot.dtype)
+
+        return {slot.name: fitted(slot) for slot in call.results}

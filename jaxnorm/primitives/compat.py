@@ -1,0 +1,102 @@
+"""Everything that leans on JAX's unstable interfaces.
+
+Where one has changed, the cost is speed and not correctness: dead results are still computed, or a
+call on a mesh takes its plain definition and `explain` says so.
+"""
+
+import contextlib
+import enum
+from collections.abc import Callable, Sequence
+from itertools import compress
+from typing import Any
+
+import jax
+from jax import Array
+from jax.extend.core import Primitive
+from jax.interpreters import batching, mlir, partial_eval
+from jax.sharding import AbstractMesh
+
+Context = mlir.LoweringRuleContext
+
+
+class Placement(enum.Enum):
+    """What the arrays of a call that is being lowered are."""
+
+    LOCAL = enum.auto()  # One device's.
+    EXPLICIT = enum.auto()  # Sharded as their types say.
+    AUTO = enum.auto()  # Sharded as XLA will decide.
+
+
+def register_lowering(primitive: Primitive, rule: Callable[..., Any], platform: str) -> None:
+    with contextlib.suppress(NotImplementedError):  # This JAX does not know the platform.
+        mlir.register_lowering(primitive, rule, platform=platform)
+
+
+def register_dce(primitive: Primitive, narrow: Callable[..., dict[str, Any]]) -> None:
+    """`narrow(used, **params)` gives the parameters that compute only the `used` results."""
+
+    def rule(used: Sequence[bool], *rest: Any) -> tuple[list[bool], Any]:
+        eqn = rest[-1]  # JAX 0.12 passes one more argument before it.
+        if not any(used):
+            return [False] * len(eqn.invars), None
+        outvars = [*compress(eqn.outvars, used)]
+        narrowed = eqn.replace(params=narrow(used, **eqn.params), outvars=outvars)
+        return [True] * len(eqn.invars), narrowed
+
+    getattr(partial_eval, "dce_rules", {})[primitive] = rule
+
+
+def mapped_axis_in_front(operand: Array, dim: int | None, axis: Any) -> Array:
+    return batching.bdim_at_front(operand, dim, size=axis.size, mesh_axis=axis.explicit_mesh_axis)
+
+
+def placement(ctx: Context) -> Placement:
+    context = ctx.module_context.axis_context
+    if isinstance(context, mlir.SPMDAxisContext):  # Inside shard_map or pmap.
+        return Placement.LOCAL
+    if ctx.avals_in[0].sharding.mesh.explicit_axes:
+        return Placement.EXPLICIT
+    return Placement.LOCAL if context.num_devices == 1 else Placement.AUTO
+
+
+def why_unreachable(ctx: Context) -> str:
+    """Why JAX leaves no way to run a kernel on each device's shard; empty if it does."""
+    try:
+        return _why_unreachable(ctx)
+    except (AttributeError, TypeError) as error:
+        return f"jaxnorm does not know how JAX {jax.__version__} places arrays ({error})"
+
+
+def _why_unreachable(ctx: Context) -> str:
+    module, first = ctx.module_context, ctx.avals_in[0]
+    context = module.axis_context
+    if isinstance(context, mlir.SPMDAxisContext):
+        automatic = set(context.mesh.axis_names) - context.manual_axes
+        return "shard_map leaves some mesh axes automatic" if automatic else ""
+    if placement(ctx) is Placement.EXPLICIT:
+        if not first.sharding.mesh.are_all_axes_explicit:
+            return "the mesh mixes explicit and automatic axes"
+        if any(map(jax.export.is_symbolic_dim, first.shape)):
+            return "JAX cannot call an exported shard_map with symbolic shapes"
+    elif placement(ctx) is Placement.AUTO:
+        if module.lowering_parameters.for_export:
+            return "a custom partitioning rule cannot be exported"
+        if not jax.config.values.get("jax_use_shardy_partitioner", True):
+            return "the Shardy partitioner is turned off"
+        if (
+            with_stand_in_mesh(ctx).module_context.axis_context.abstract_mesh.size
+            != context.num_devices
+        ):
+            return f"the call does not name the mesh of its {context.num_devices} devices"
+    return ""
+
+
+def with_stand_in_mesh(ctx: Context) -> Context:
+    """Inside a lowering rule, custom_partitioning has no mesh with which to name shardings."""
+    module, mesh = ctx.module_context, ctx.avals_in[0].sharding.mesh
+    count = module.axis_context.num_devices
+    if count.bit_count() == 1:  # A 2 x 2 x ... mesh can name the shardings of every other mesh.
+        bits = count.bit_length() - 1
+        mesh = AbstractMesh((2,) * bits, tuple(f"bit{i}" for i in range(bits)))
+    context = mlir.ShardingContext(count, (jax.devices()[0],) * count, mesh)
+    return ctx.replace(module_context=module.replace(axis_context=context))

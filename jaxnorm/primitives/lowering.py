@@ -1,0 +1,78 @@
+"""The choice between a kernel and its definition, made for each platform as a program is lowered."""
+
+import functools
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from jax import Array
+from jax.extend.core import Primitive
+from jax.interpreters import mlir
+
+from .. import _native
+from ..reference.rows import Rows
+from . import compat, partitioning, record, rows
+from .call import Arrays, Call, Signature
+from .compat import Context
+
+_GPU_PLATFORMS = ("cuda", "rocm")
+
+
+def register(primitive: Primitive, signature: Signature) -> None:
+    mlir.register_lowering(primitive, functools.partial(_lower, signature, "this platform"))
+    for platform in ("cpu", *_GPU_PLATFORMS):
+        compat.register_lowering(
+            primitive, functools.partial(_lower, signature, platform), platform
+        )
+
+
+def register_plain(
+    primitive: Primitive, name: str, plain: Callable[..., Sequence[Array]], reason: str
+) -> None:
+    """For a primitive that has no kernel."""
+
+    def lower(ctx: Context, *values: Any, call: Call) -> Any:
+        record.mark(name, ctx.avals_in[0], "xla", reason)
+        return mlir.lower_fun(functools.partial(plain, call))(ctx, *values)
+
+    mlir.register_lowering(primitive, lower)
+
+
+@functools.cache
+def _warn_once(reason: str) -> None:
+    warnings.warn(f"This GPU runs plain JAX, which is slower, because {reason}.", stacklevel=1)
+
+
+def _why_plain(signature: Signature, platform: str, ctx: Context, call: Call) -> str:
+    shape = ctx.avals_in[0].shape
+    if call.implementation == "xla":
+        return 'implementation="xla"'
+    if 0 in shape:  # No error under "native": no kernel has anything to do.
+        return "the array is empty"
+    missing = _native.why_no_kernels(platform)
+    shapes = {name: aval.shape for name, aval in zip(call.operands, ctx.avals_in, strict=True)}
+    reason = missing or rows.why_unfit(signature, call, shapes) or compat.why_unreachable(ctx)
+    if reason and call.implementation == "native":
+        raise ValueError(f'implementation="native" finds no kernel for {signature.name}: {reason}')
+    if missing and platform in _GPU_PLATFORMS:
+        _warn_once(missing)
+    return reason
+
+
+def _lower(signature: Signature, platform: str, ctx: Context, *values: Any, call: Call) -> Any:
+    first = ctx.avals_in[0]
+    reason = _why_plain(signature, platform, ctx, call)
+    entry = record.mark(signature.name, first, "xla" if reason else platform, reason)
+
+    def whole(operands: Arrays) -> Arrays:
+        run = Signature.evaluate if reason else rows.launch
+        return run(signature, call, Rows(first.shape, call.axes), operands)
+
+    def positional(*operands: Array) -> list[Array]:
+        results = whole(dict(zip(call.operands, operands, strict=True)))
+        return [results[slot.name] for slot in call.results]
+
+    program: Callable[..., Sequence[Array]] = positional  # XLA partitions a definition by itself.
+    if not reason:
+        ctx, program = partitioning.partition(ctx, signature, call, positional, entry)
+    return mlir.lower_fun(program)(ctx, *values)

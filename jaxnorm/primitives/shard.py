@@ -1,0 +1,97 @@
+"""What one device runs on its shard of a call."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.sharding import PartitionSpec
+
+from ..reference.rows import Rows
+from .call import Call, Role, Shape, Signature
+from .rows import launch
+
+
+def spec_for(shape: Shape, call_shape: Shape, call_spec: PartitionSpec) -> PartitionSpec:
+    entries = (*call_spec, *[None] * (len(shape) - len(call_spec)))
+    shared = (size == full for size, full in zip(shape, call_shape, strict=True))
+    return PartitionSpec(*(e if both else None for e, both in zip(entries, shared, strict=True)))
+
+
+class ShardRows(Rows):
+    """The rows of one shard. `shape` is still the whole array's.
+
+    XLA pads uneven shards to one size, with values that may be anything.
+    """
+
+    def __init__(
+        self, shape: Shape, axes: tuple[int, ...], spec: PartitionSpec, mesh: Mapping[Any, int]
+    ) -> None:
+        super().__init__(shape, axes)
+        self._mesh = mesh
+        # For each axis, the mesh axes that split it.
+        self._names = [
+            tuple(name for name in jax.tree.leaves(entry) if mesh[name] > 1)
+            for entry in spec_for(shape, shape, spec)
+        ]
+        self.are_split = bool(self.mesh_axes(axes))
+
+    def mesh_axes(self, axes: Iterable[int]) -> tuple[Any, ...]:
+        return tuple(name for axis in axes for name in self._names[axis])
+
+    def shards(self, axis: int) -> int:
+        return math.prod(self._mesh[name] for name in self._names[axis])
+
+    def start(self, axis: int) -> Array | int:
+        """Where the shard begins on an axis."""
+        if self.shards(axis) == 1:
+            return 0
+        return lax.axis_index(self._names[axis]) * -(-self.shape[axis] // self.shards(axis))
+
+    def fill_padding(self, array: Array, axes: Iterable[int], filler: float = 0) -> Array:
+        for axis in axes:
+            if self.shape[axis] % self.shards(axis):
+                index = lax.broadcasted_iota(jnp.int32, array.shape, axis % array.ndim)
+                inside = index < self.shape[axis] - self.start(axis)
+                array = jnp.where(inside, array, jnp.asarray(filler, array.dtype))
+        return array
+
+    def sum_over_shards(self, array: Array) -> Array:
+        return lax.psum(array, self.mesh_axes(self.axes))
+
+    def max_over_shards(self, array: Array) -> Array:
+        return lax.pmax(array, self.mesh_axes(self.axes))
+
+    def sum(self, array: Array) -> Array:
+        return self.sum_over_shards(super().sum(self.fill_padding(array, self.axes)))
+
+    def max(self, array: Array) -> Array:
+        return self.max_over_shards(super().max(self.fill_padding(array, self.axes, -math.inf)))
+
+
+def run_on_shard(
+    signature: Signature, call: Call, rows: ShardRows, shapes: Sequence[Shape], *arrays: Array
+) -> list[Array]:
+    """`shapes` are those of the whole operands."""
+    # Padding must add nothing to a parameter's gradient.
+    operands = {
+        name: rows.fill_padding(array, (i for i, n in enumerate(shape) if n == rows.shape[i]))
+        for name, shape, array in zip(call.operands, shapes, arrays, strict=True)
+    }
+    # Sums are rounded after the collective, not before it.
+    real = jnp.float64 if arrays[0].dtype == jnp.float64 else jnp.float32
+    summed = [slot for slot in call.results if signature.roles[slot.name] is Role.PARAM]
+    slots = (s._replace(dtype=jnp.dtype(real)) if s in summed else s for s in call.results)
+    local = call.replace(results=tuple(slots))
+    if not rows.are_split:
+        results = launch(signature, local, rows, operands)
+    elif signature.across_shards:
+        results = signature.across_shards(launch, rows, local, **operands)
+    else:
+        results = signature.evaluate(local, rows, operands)
+    for slot in summed:
+        split = rows.mesh_axes(axis for axis in slot.flat if rows.shape[axis] != 1)
+        results[slot.name] = lax.psum(results[slot.name], split).astype(slot.dtype)
+    return [results[slot.name] for slot in call.results]
