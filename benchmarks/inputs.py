@@ -1,0 +1,45 @@
+"""Random arguments, and the programs that are timed on them."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from .operations import Function
+
+MODES = ("forward", "training")  # Training is forward + backward.
+
+
+@partial(jax.jit, static_argnums=(1, 2))
+def _normal(seed: int, shape: tuple[int, ...], dtype: Any) -> Array:
+    return jax.random.normal(jax.random.key(seed, impl="rbg"), shape).astype(dtype)
+
+
+def draw(kinds: Sequence[str], shape: tuple[int, ...], dtype: Any) -> list[Array]:
+    """Activations have `dtype`. Parameters are float32."""
+    real = jnp.promote_types(dtype, jnp.float32)
+    types = {
+        "activation": (shape, dtype),
+        "parameter": (shape[-1:], real),
+        "per_sample": ((shape[0], *[1] * (len(shape) - 2), shape[-1]), real),
+    }
+    return [_normal(seed, *types[kind]) for seed, kind in enumerate(kinds)]
+
+
+def program(function: Function, mode: str, args: Sequence[Array]) -> Callable[[], Any]:
+    """One compiled call, forward or forward + backward."""
+    if mode == "forward":
+        return partial(jax.jit(lambda *a: function(*a)).lower(*args).compile(), *args)
+
+    def step(cotangents: Any, *args: Array) -> Any:
+        # In a model, other layers lie between the two passes, and nothing fuses across them.
+        forward = jax.vjp(function, *args)
+        (results, pull_back), cotangents = jax.lax.optimization_barrier((forward, cotangents))
+        return results, pull_back(cotangents)
+
+    results, tree = jax.tree.flatten(jax.eval_shape(function, *args))
+    cotangents = tree.unflatten([_normal(99 + i, r.shape, r.dtype) for i, r in enumerate(results)])
+    return partial(jax.jit(step).lower(cotangents, *args).compile(), cotangents, *args)

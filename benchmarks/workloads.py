@@ -1,0 +1,89 @@
+"""The shapes that are measured, and the share of the limit that each should reach on Hopper."""
+
+import argparse
+import dataclasses
+import math
+import re
+
+import jax
+import jax.numpy as jnp
+
+from .operations import OPERATIONS, Operation
+from .timing import on_gpu
+
+
+@dataclasses.dataclass(frozen=True)
+class Workload:
+    name: str
+    shape: tuple[int, ...]  # A leading -1 stands for as many as make up the wanted size.
+    target: tuple[int, ...] = ()  # In percent: forward, and with backward.
+
+    @property
+    def operation(self) -> Operation:
+        return OPERATIONS[self.name]
+
+    @property
+    def label(self) -> str:
+        return f"{self.name} {'x'.join(str(size) for size in self.shape if size > 0)}"
+
+    def full_shape(self, values: int) -> tuple[int, ...]:
+        first, *inner = self.shape
+        return (first if first > 0 else max(1, round(values / math.prod(inner))), *inner)
+
+    @classmethod
+    def parse(cls, text: str) -> "Workload":
+        """From `rms_norm:8x1024x4096`, or `rms_norm:4096` for rows of that width."""
+        name, _, sizes = text.partition(":")
+        shape = tuple(map(int, sizes.split("x")))
+        if name not in OPERATIONS or min(shape) < 1:
+            raise ValueError(text)
+        return cls(name, shape if len(shape) > 1 else (-1, *shape))
+
+
+def _rows(name: str, widths: list[int], *target: int) -> list[Workload]:
+    return [Workload(name, (-1, width), target) for width in widths]
+
+
+SUITES = {
+    "main": [
+        *_rows("layer_norm", [256, 768, 1024, 4096], 92, 85),
+        *_rows("layer_norm", [16384], 85, 75),
+        *_rows("rms_norm", [128, 4096, 8192], 92, 85),
+        Workload("adaptive_layer_norm", (-1, 1024, 1152), (88, 80)),
+    ],
+    "between": [
+        *_rows("layer_norm", [320, 1280, 5120, 1023, 4099], 80, 70),
+        *_rows("rms_norm", [320, 1280, 5120, 1023, 4099], 80, 70),
+    ],
+    "decode": [
+        Workload(name, (rows, 4096)) for name in ("layer_norm", "rms_norm") for rows in (1, 8, 64)
+    ],
+}
+
+
+def add_selection(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--suite", nargs="+", choices=SUITES, default=SUITES, help="default: all")
+    parser.add_argument("--only", default="", help="a regular expression for workloads' labels")
+    parser.add_argument(
+        "--shape",
+        nargs="+",
+        type=Workload.parse,
+        metavar="OPERATION:SIZES",
+        help="your own, such as rms_norm:8x1024x4096, or rms_norm:4096 for rows of that width; "
+        f"the operations are {', '.join(OPERATIONS)}",
+    )
+    parser.add_argument(
+        "--dtype",
+        choices=("float16", "bfloat16", "float32", "float64"),
+        help="default: bfloat16 on a GPU, else float32",
+    )
+
+
+def selected(arguments: argparse.Namespace) -> tuple[list[Workload], int, jnp.dtype]:
+    """The workloads, about how many values each has, and their type."""
+    jax.config.update("jax_enable_x64", arguments.dtype == "float64")
+    values, dtype = (2**27, "bfloat16") if on_gpu() else (2**23, "float32")
+    listed = arguments.shape or [workload for name in arguments.suite for workload in SUITES[name]]
+    if not (workloads := [w for w in listed if re.search(arguments.only, w.label)]):
+        raise SystemExit(f"no workload's label matches {arguments.only!r}")
+    return workloads, values, jnp.dtype(arguments.dtype or dtype)

@@ -1,0 +1,106 @@
+"""The choice of an implementation, and how `explain` reports it."""
+
+import jax
+import jax.numpy as jnp
+import pytest
+from harness import BF16, each, normal
+
+import jaxnorm
+from jaxnorm import _native
+from jaxnorm.primitives import lowering
+
+X = normal((4, 8), BF16)
+
+
+def routes(fn, *args, **kwargs):
+    return [(row.op, row.implementation) for row in jaxnorm.explain(fn, *args, **kwargs)]
+
+
+def test_rows_and_table(kernels):
+    def model(x):
+        return jaxnorm.rms_norm(jaxnorm.layer_norm(x), implementation="xla")
+
+    explanation = jaxnorm.explain(model, X)
+    assert [row._asdict() for row in explanation] == [
+        {"op": op, "shape": (4, 8), "dtype": BF16, "implementation": where, "reason": reason}
+        for op, where, reason in [
+            ("layer_norm", kernels.name, ""),
+            ("rms_norm", "xla", 'implementation="xla"'),
+        ]
+    ]
+    assert [line.split()[0] for line in str(explanation).splitlines()] == [
+        "op",
+        "layer_norm",
+        "rms_norm",
+    ]
+
+
+def test_each_call_is_listed_in_order_also_when_already_compiled(kernels):
+    @jax.jit
+    def loss(x):
+        x = jax.lax.fori_loop(0, 5, lambda _, x: jaxnorm.rms_norm(x), x)
+        jaxnorm.rms_norm(x + 1)  # Unused.
+        return jaxnorm.layer_norm(jaxnorm.layer_norm(x)).sum()
+
+    step = jax.jit(jax.grad(loss))
+    step(X)
+    forward = ["rms_norm", "layer_norm", "layer_norm"]
+    want = [(op, kernels.name) for op in (*forward, *(f"{op}_backward" for op in forward[::-1]))]
+    assert routes(step, X) == routes(step, X) == want
+    assert "jaxnorm.entry" not in step.lower(X).as_text()
+
+
+def test_arguments_that_are_not_arrays_stay_static(kernels):
+    x = jax.ShapeDtypeStruct((4, 8), BF16)
+    assert routes(jaxnorm.layer_norm, x, axis=(0, 1), activation="relu") == [
+        ("layer_norm", kernels.name)
+    ]
+    assert str(jaxnorm.explain(jnp.sin, x)) == "no jaxnorm calls"
+
+
+def test_derivatives_in_plain_jax_are_listed(kernels):
+    def reasons(fn):
+        return {row.reason for row in jaxnorm.explain(fn, normal(8))}
+
+    assert reasons(lambda x: jax.jvp(jaxnorm.rms_norm, (x,), (x,))) == {"", "forward mode"}
+    assert "a higher derivative" in reasons(jax.hessian(lambda x: jaxnorm.rms_norm(x)[0]))
+
+
+def test_native_says_why_it_cannot(kernels):
+    assert "not the last" in jaxnorm.explain(jaxnorm.layer_norm, X, axis=0)[0].reason
+    with pytest.raises(
+        ValueError, match=r'"native" finds no kernel for layer_norm: .* not the last'
+    ):
+        jaxnorm.layer_norm(X, axis=0, implementation="native")
+
+
+def test_the_environment_decides_only_when_the_caller_does_not(kernels, monkeypatch):
+    jaxnorm.rms_norm(X)
+    monkeypatch.setenv("JAXNORM_IMPLEMENTATION", "xla")
+    assert routes(jaxnorm.rms_norm, X) == [("rms_norm", "xla")]
+    assert routes(jaxnorm.rms_norm, X, implementation="native") == [("rms_norm", kernels.name)]
+    monkeypatch.setenv("JAXNORM_IMPLEMENTATION", "fast")
+    with pytest.raises(ValueError, match=r"JAXNORM_IMPLEMENTATION must be .* not 'fast'"):
+        jaxnorm.rms_norm(X)
+
+
+def lowered_for(platform, **keywords):
+    traced = jax.jit(lambda x: jaxnorm.rms_norm(x, **keywords)).trace(X)
+    return traced.lower(lowering_platforms=(platform,)).as_text()
+
+
+def test_a_platform_without_kernels_gets_plain_jax():
+    assert "custom_call" not in lowered_for("tpu")
+    with pytest.raises(ValueError, match="no kernels for this platform"):
+        lowered_for("tpu", implementation="native")
+
+
+@each("platform, cure", [("cuda", "JAXNORM_CUDA=ON pip install"), ("rocm", "no kernels for rocm")])
+def test_a_gpu_without_a_library_warns_once(monkeypatch, platform, cure):
+    monkeypatch.setitem(_native.LIBRARIES, "cuda", _native.Library(None, "it is missing"))
+    monkeypatch.setattr(_native, "why_no_kernels", _native.why_no_kernels.__wrapped__)
+    lowering._warn_once.cache_clear()
+    with pytest.warns(UserWarning, match=cure) as caught:
+        texts = [lowered_for(platform, epsilon=epsilon) for epsilon in (0.1, 0.2)]
+    assert len(caught) == 1
+    assert not any("custom_call" in text for text in texts)

@@ -1,0 +1,92 @@
+"""The compiled libraries, and the package around them."""
+
+import doctest
+import shutil
+import subprocess
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from harness import DTYPES, each, run_python
+from oracle_norm import Problem, check_norms
+
+import jaxnorm
+from jaxnorm import _native
+
+LOADED = [library.module for library in _native.LIBRARIES.values() if library.module]
+
+
+@pytest.mark.skipif(sys.platform != "linux" or not shutil.which("nm"), reason="needs GNU nm")
+def test_libraries_export_only_their_entry_points():
+    for module in LOADED:
+        command = ["nm", "--dynamic", "--defined-only", "--format=just-symbols", module.__file__]
+        symbols = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+        assert symbols.split() == [f"PyInit_{module.__name__.split('.')[1]}"]
+
+
+@each("dtype", DTYPES)
+def test_every_cpu_build(cpu_build, dtype):
+    activations = [None, "relu", "silu", "gelu", "gelu_exact"]
+    problems = [Problem.draw((9, 133), dtype, activation=name) for name in activations]
+    check_norms(cpu_build, "layer_norm", *problems, Problem.draw((1100, 4096), dtype))
+
+
+@each("dtype", DTYPES[:2])
+def test_every_cpu_build_rounds_as_numpy_does(cpu_build, dtype):
+    def through_bias(bias, dtype):
+        return cpu_build.bind(jaxnorm.rms_norm)(jnp.zeros(bias.shape), None, bias, dtype=dtype)
+
+    every = np.arange(2**16, dtype=np.uint16).view(dtype)
+    with np.errstate(invalid="ignore", over="ignore"):
+        exact = every.astype(np.float32)
+        normal = ~(np.abs(exact) < np.finfo(np.float32).smallest_normal)
+        widened = cpu_build.run(lambda bias: through_bias(bias, np.float32), every)
+        np.testing.assert_array_equal(widened[normal], exact[normal])
+        ties = (exact[:-1] / 2 + exact[1:] / 2)[normal[:-1]]
+        near = np.concatenate(
+            [ties, np.nextafter(ties, 0), np.nextafter(ties, 2 * ties), [65520, 1e9]],
+            dtype=np.float32,
+        )
+        rounded = cpu_build.run(lambda bias: through_bias(bias, dtype), near)
+        np.testing.assert_array_equal(
+            rounded.astype(np.float32), near.astype(dtype).astype(np.float32)
+        )
+
+
+def test_import_loads_no_framework_and_reads_the_isa_setting():
+    code = (
+        "import sys, jaxnorm._cpu as cpu;"
+        "print(cpu.isa(), *{'flax', 'haiku', 'equinox', 'torch'} & set(sys.modules))"
+    )
+    assert run_python("-c", code, JAXNORM_CPU_ISA="baseline").stdout.split() == ["baseline"]
+
+
+def test_a_library_too_new_for_jaxlib_is_not_registered(monkeypatch):
+    assert _native._jaxlib_ffi_version() >= (0, 3)
+    monkeypatch.setattr(_native, "_jaxlib_ffi_version", lambda: (0, 1))
+    monkeypatch.setattr(jax.ffi, "register_ffi_target", pytest.fail)
+    with pytest.warns(UserWarning, match="upgrade jaxlib"):
+        assert _native._load("cpu").module is None
+
+
+def test_the_package_works_without_its_libraries():
+    code = (
+        "import sys; sys.modules['jaxnorm._cpu'] = sys.modules['jaxnorm._cuda'] = None;"
+        "import jaxnorm, numpy as np; x = np.array([3., -3.]);"
+        "print(jaxnorm.rms_norm(x, epsilon=0), jaxnorm.explain(jaxnorm.rms_norm, x)[0].reason)"
+    )
+    printed = run_python("-c", code, JAX_PLATFORMS="cpu").stdout
+    assert printed == "[ 1. -1.] jaxnorm was built without its cpu kernels\n"
+
+
+@each("name", [name for name in jaxnorm.__all__ if name.islower()])
+def test_each_function_has_an_example_that_runs(name):
+    names = {"jax": jax, "jnp": jnp, "jaxnorm": jaxnorm}
+    examples = doctest.DocTestParser().get_doctest(
+        getattr(jaxnorm, name).__doc__, names, name, None, 0
+    )
+    failed, attempted = doctest.DocTestRunner().run(examples)
+    assert attempted
+    assert not failed
