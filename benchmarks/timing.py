@@ -17,7 +17,7 @@ import numpy as np
 
 Program = Callable[[], Any]
 Key = TypeVar("Key", bound=Hashable)
-_GPU_REPEATS = 10
+_GPU_REPEATS = 9
 _CPU_ROUNDS, _CPU_REPEATS = 5, 5
 
 
@@ -79,10 +79,10 @@ def _kernel_times(programs: Mapping[Key, Program]) -> dict[Key, Timing]:
         with jax.profiler.trace(folder, profiler_options=options):
             for index, program in enumerate(programs.values()):
                 with jax.profiler.TraceAnnotation(f"measured {index}"):
-                    time.sleep(0.002)  # The host's and the device's clocks agree only roughly.
+                    time.sleep(0.001)  # The host's and the device's clocks agree only roughly.
                     for _ in range(_GPU_REPEATS):
                         jax.block_until_ready(program())
-                    time.sleep(0.002)
+                    time.sleep(0.001)
         profile = jax.profiler.ProfileData.from_file(str(next(Path(folder).rglob("*.xplane.pb"))))
 
     spans, kernels = {}, []

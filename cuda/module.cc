@@ -27,7 +27,7 @@ NB_MODULE(_cuda, module) {
   module.def("why_unusable", &why_unusable, "device"_a);
   module.def("cap_limits", &cap_limits, "shared_bytes_per_block"_a = 0, "cluster_blocks"_a = 0);
   module.def("force_plan", &force_plan, "packs"_a = 0, "block_threads"_a = 0, "stages"_a = 0,
-             "walk"_a = 0);
+             "walk"_a = 0, "bursts"_a = 0);
 }
 
 }  // namespace jaxnorm::gpu

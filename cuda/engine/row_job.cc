@@ -18,6 +18,7 @@ RowWork work_of(const RowJob& job, const RowKernels& kernels) {
       .width = job.layout.width,
       .min_packs = kernels.min_packs,
       .max_packs = kernels.max_packs,
+      .tiled_packs = kernels.tiled_packs,
       .stream_bytes = 0,
       .sum_bytes = std::ranges::any_of(job.sums, &Buffer::data) ? size_of(job.arithmetic) : 0,
       .reduces = job.summaries > 0};
@@ -63,6 +64,21 @@ void assign_rows(WalkPlan& plan, const RowSchedule& schedule) {
   plan.lookahead = (plan.tiling.stages - 1) * plan.element_step;
 }
 
+Bursts plan_bursts(const WalkPlan& plan, int elements) {
+  Bursts bursts{{}, {}, std::numeric_limits<int64_t>::min()};
+  const int64_t lookahead = plan.lookahead + plan.element_step;
+  if (!plan.streams.vectorized || elements == 0 || lookahead + elements > plan.streams.elements)
+    return bursts;
+  bursts.last_offset = plan.streams.elements - lookahead - elements;
+  for (int s = 0; s < kMaxStreams; ++s) {
+    const Buffer& buffer = plan.streams.buffer[s];
+    if (!buffer) continue;
+    bursts.start[s] = buffer.as<char>() + lookahead * size_of(buffer.dtype);
+    bursts.bytes[s] = elements * size_of(buffer.dtype);
+  }
+  return bursts;
+}
+
 }  // namespace
 
 void run_row_job(const RowJob& job, const RowKernels& kernels, WalkPlan& plan, const void* argument,
@@ -88,6 +104,7 @@ void run_row_job(const RowJob& job, const RowKernels& kernels, WalkPlan& plan, c
   shape.blocks = schedule.blocks;
   plan.streams = lay_out_streams(job, tiling, limits.warp_size, schedule.keeps_phase);
   assign_rows(plan, schedule);
+  plan.bursts = plan_bursts(plan, schedule.burst);
 
   for (; tiling.join == Join::kWorkspace && plan.known_summaries < job.summaries;
        ++plan.known_summaries) {

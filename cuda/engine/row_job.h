@@ -27,8 +27,9 @@ struct RowKernels {
 
   int min_packs;
   int max_packs;
+  int tiled_packs;
   const void* one_tile[kMaxPacks + 1];  // By packs. Null where `tiled` has to serve.
-  const void* tiled;                    // With max_packs.
+  const void* tiled;                    // With tiled_packs.
   const void* merge[kMaxSummaries];     // For each summary; they take MergeArguments.
 };
 

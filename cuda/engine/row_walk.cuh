@@ -70,6 +70,9 @@ class RowWalk {
     tile_.refresh();
     if (!any_lane(has_row())) return false;
     queue_.push(tile_, offset_ + plan_.lookahead, rows_left_ >= plan_.tiling.stages);
+    if ((threadIdx.x == 0) & (rows_left_ > plan_.tiling.stages) &
+        (offset_ <= plan_.bursts.last_offset))
+      burst();
     queue_.wait_for_oldest(tile_, plan_.tiling.stages);
     return true;
   }
@@ -128,6 +131,17 @@ class RowWalk {
   JAXNORM_DEVICE void store_sum(int index, const Held& sums) const {
     Real* parts = static_cast<Real*>(plan_.partial_sums[index]);
     if (!parts) return;
+    const int64_t width = plan_.layout.width;
+    Real* part = parts + team_index() / plan_.sharers * width;
+    if (plan_.sharers == 1) {
+      if (!has_group()) return;
+      if ((reinterpret_cast<uintptr_t>(parts) / sizeof(Real) | width) % kPackSize == 0) {
+        return tile_.store(part + tile_.first_column(), sums);
+      }
+      return tile_.for_columns([&](int i, int column) { part[tile_.begin() + column] = sums[i]; });
+    }
+
+    // Teams share a part only if they are small, and a row is then one tile.
     const auto cell = [&](int team, int column) -> Real& {
       const int at = team * plan_.tiling.tile_width() + column;
       return reinterpret_cast<Real*>(shared_)[at ^ (at / 32 % kPackSize)];  // Spreads the banks.
@@ -139,12 +153,13 @@ class RowWalk {
     if (!has_group()) return;
     const int first_team = team_in_block() & -plan_.sharers;
     const int threads = plan_.sharers * plan_.tiling.team;
-    Real* part = parts + team_index() / plan_.sharers * plan_.layout.width + tile_.begin();
-    for (int column = threadIdx.x - first_team * plan_.tiling.team; column < tile_.size();
+    for (int column = threadIdx.x - first_team * plan_.tiling.team; column < width;
          column += threads) {
       Real sum = 0;
-#pragma unroll 1
-      for (int team = 0; team < plan_.sharers; ++team) sum += cell(first_team + team, column);
+#pragma unroll 2
+      for (int team = first_team; team < first_team + plan_.sharers; team += 2) {
+        sum += cell(team, column) + cell(team + 1, column);
+      }
       part[column] = sum;
     }
   }
@@ -161,6 +176,15 @@ class RowWalk {
   JAXNORM_DEVICE bool has_group() const { return group_ < plan_.layout.groups; }
   JAXNORM_DEVICE int lead() const {
     return plan_.streams.vectorized ? row_ * plan_.layout.width & (kPackSize - 1) : 0;
+  }
+
+  JAXNORM_DEVICE void burst() const {
+    unrolled<kStreams>([&](int stream) {
+      const Buffer& buffer = plan_.streams.buffer[stream];
+      if (!Types::kUniform && !buffer) return;
+      const int bytes = Types::kUniform ? 2 : size_of(buffer.dtype);
+      prefetch_run(plan_.bursts.start[stream] + offset_ * bytes, plan_.bursts.bytes[stream]);
+    });
   }
 
   JAXNORM_DEVICE void advance(int rows) {

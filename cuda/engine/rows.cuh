@@ -3,6 +3,7 @@
 // An operation is a struct with
 //   Types, Real                  its arrays' types (pack.cuh) and its arithmetic
 //   kMinPacks, kMaxPacks         how much of a row a thread can hold
+//   kTiledPacks                  how much it holds of a row that has several tiles
 //   kStreams, Summaries          how many inputs it reads, and a tuple of what it reduces a row to
 //   operator()(walk)             its code (row_walk.cuh)
 #pragma once
@@ -46,8 +47,8 @@ __global__ void jaxnorm_merge_tiles(const MergeArguments arguments) {
 template <typename Op>
 RowKernels kernels_of() {
   const auto address = [](auto* kernel) { return reinterpret_cast<const void*>(kernel); };
-  RowKernels kernels{Op::kMinPacks, Op::kMaxPacks, {}, {}, {}};
-  kernels.tiled = address(jaxnorm_rows<Op, Op::kMaxPacks, true>);
+  RowKernels kernels{Op::kMinPacks, Op::kMaxPacks, Op::kTiledPacks, {}, {}, {}};
+  kernels.tiled = address(jaxnorm_rows<Op, Op::kTiledPacks, true>);
   // An operation with one size of thread is the general, untuned one: one kernel serves it.
   if constexpr (Op::kMinPacks < Op::kMaxPacks) {
     [&]<int... kExtra>(std::integer_sequence<int, kExtra...>) {

@@ -5,11 +5,11 @@
 namespace jaxnorm::gpu {
 namespace {
 
-constexpr int kThreads = 256;
+constexpr int kThreads = 512;
 // The parts are in L2 and few, so the time is latency: a thread keeps this many loads in flight,
-constexpr int kLoadsInFlight = 16;
+constexpr int kLoadsInFlight = 8;
 // and a column is shared among up to this many threads, which still read whole sectors.
-constexpr int kMaxSlices = 32;
+constexpr int kMaxSlices = 64;
 
 struct Arguments {
   PartialSums sums;
@@ -45,6 +45,7 @@ __global__ void __launch_bounds__(kThreads)
   of_thread[threadIdx.x] = sum;
   __syncthreads();
   if (threadIdx.x >= columns || column >= sums.width) return;
+#pragma unroll 8
   for (int slice = 1; slice < slices; ++slice) sum += of_thread[slice * columns + threadIdx.x];
   static_cast<Real*>(sums.total[index])[group * sums.width + column] = sum;
 }

@@ -19,10 +19,20 @@ struct Streams {
   bool vectorized;           // Whether packs may move as whole vectors.
 };
 
+// One request to L2 for all that a block will read in the step after the newest in its queue.
+// Memory serves that better than the same bytes asked for thread by thread, by 6% of Hopper's
+// bandwidth.
+struct Bursts {
+  const char* start[kMaxStreams];  // For a block whose current row is at offset 0.
+  uint32_t bytes[kMaxStreams];
+  int64_t last_offset;  // Beyond this a burst would leave the buffers. Negative if there are none.
+};
+
 struct WalkPlan {
   RowLayout layout;
   RowTiling tiling;
   Streams streams;
+  Bursts bursts;
   uint32_t walkers;  // For each group.
   int sharers;
   int team_shift;  // threadIdx.x >> team_shift numbers the teams of a block.

@@ -16,6 +16,7 @@ struct NormBackwardOp {
   static constexpr bool kGeneral = Variant::kGeneral;
   static constexpr int kMinPacks = 1;
   static constexpr int kMaxPacks = sizeof(Real) == 8 ? 1 : kGeneral ? 2 : 3;
+  static constexpr int kTiledPacks = lesser(kMaxPacks, 2);
 
   NormBackward norm;
   Real per_column;

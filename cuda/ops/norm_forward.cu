@@ -15,6 +15,7 @@ struct NormForwardOp {
   enum { kX, kStreams };
   static constexpr int kMinPacks = 1;
   static constexpr int kMaxPacks = sizeof(Real) == 8 ? 1 : Variant::kGeneral ? 3 : 4;
+  static constexpr int kTiledPacks = kMaxPacks;
 
   NormForward norm;
   Real epsilon;

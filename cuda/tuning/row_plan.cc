@@ -13,7 +13,7 @@ namespace jaxnorm::gpu {
 namespace {
 
 struct {
-  std::atomic<int> packs, block_threads, stages, walk;
+  std::atomic<int> packs, block_threads, stages, walk, bursts;
 } forced;
 
 int forced_or(const std::atomic<int>& choice, int tuned) {
@@ -47,24 +47,26 @@ int largest_team(const RowWork& work, int packs, int shared_bytes, int warp_size
 
 int longest_walk(const RowLayout& layout, const RowTiling& tiling, const RowTuning& tuning) {
   const bool alone = tiling.block_threads > kMaxBlockThreads / 2;
-  if (alone || layout.width % kPackSize != 0) return tuning.costly_walk;
-  const bool uneven = layout.groups > 1 || layout.width % tiling.tile_width() != 0;
+  if (tiling.join == Join::kCluster || layout.width % kPackSize != 0) return tuning.costly_walk;
+  const bool uneven = alone || layout.groups > 1 || layout.width % tiling.tile_width() != 0;
   return uneven ? tuning.uneven_walk : tuning.plain_walk;
 }
 
 }  // namespace
 
-void force_plan(int packs, int block_threads, int stages, int walk) {
+void force_plan(int packs, int block_threads, int stages, int walk, int bursts) {
   forced.packs = packs;
   forced.block_threads = std::bit_floor<uint32_t>(std::clamp(block_threads, 0, kMaxBlockThreads));
   forced.stages = stages;
   forced.walk = walk;
+  forced.bursts = bursts;
 }
 
 RowTiling plan_tiling(const RowWork& work, const RowTuning& tuning, const DeviceLimits& limits) {
   const int warp = limits.warp_size;
   const int shared_bytes = limits.shared_bytes_per_block - kStaticSharedBytes;
   const int64_t row_packs = packs_in_row(work.width);
+  const bool is_ragged = work.width % kPackSize != 0;
 
   // One tile if a team can hold the row, with the fewest idle places.
   RowTiling tiling{};
@@ -73,7 +75,9 @@ RowTiling plan_tiling(const RowWork& work, const RowTuning& tuning, const Device
   for (int packs = work.max_packs; packs >= work.min_packs; --packs) {
     const int64_t team = team_for(row_packs, packs, warp);
     if (team > largest_team(work, packs, shared_bytes, warp)) continue;
-    const double cost = packs == forced.packs ? 0 : team * (packs + tuning.row_cost_in_packs);
+    // Latency bounds ragged rows, so the threads that a multiprocessor has no room for count too.
+    const double places = is_ragged ? double{kMaxBlockThreads} / (kMaxBlockThreads / team) : team;
+    const double cost = packs == forced.packs ? 0 : places * tuning.cost_of_packs[packs - 1];
     if (cost < least_cost) {
       least_cost = cost;
       tiling.packs = packs;
@@ -82,7 +86,7 @@ RowTiling plan_tiling(const RowWork& work, const RowTuning& tuning, const Device
   }
 
   if (tiling.packs == 0) {
-    tiling.packs = work.max_packs;
+    tiling.packs = work.tiled_packs;
     const int64_t threads = ceil_div<int64_t>(row_packs, tiling.packs);
     const int largest = largest_team(work, tiling.packs, shared_bytes, warp);
     if (largest * tiling.packs * kPackSize < kNarrowestTile) {
@@ -100,8 +104,11 @@ RowTiling plan_tiling(const RowWork& work, const RowTuning& tuning, const Device
       tiling.team > warp ? tiling.team
                          : std::max(warp, forced_or(forced.block_threads, tuning.block_threads));
   const int stage_bytes = tiling.packs * kPackSize * work.stream_bytes;
-  const int wanted_stages =
-      forced_or(forced.stages, 1 + ceil_div(tuning.prefetch_bytes, stage_bytes));
+  // A burst lengthens one warp's path through the row, which these cannot afford.
+  const bool is_latency_bound = is_ragged || tiling.join == Join::kCluster;
+  tiling.bursts = forced_or(forced.bursts, is_latency_bound ? 1 : 2) == 2;
+  const bool deep = !tiling.bursts || stage_bytes < tuning.prefetch_bytes;
+  const int wanted_stages = forced_or(forced.stages, deep ? kMaxStages : kMinStages);
   const int fitting_stages = shared_bytes / kMaxBlockThreads / stage_bytes;
   tiling.stages = std::clamp(std::min(wanted_stages, fitting_stages), kMinStages, kMaxStages);
   tiling.shared_bytes = tiling.block_threads *
@@ -134,6 +141,11 @@ RowSchedule plan_schedule(const RowLayout& layout, const RowTiling& tiling, cons
     if (rounded <= max_parts) schedule.parts = rounded;
   }
   schedule.keeps_phase = schedule.walkers() >= layout.steps || schedule.walkers() % period == 0;
+
+  // A block's teams are neighbouring walkers of one group, or else neighbouring groups.
+  const bool adjacent = teams == 1 || (schedule.walkers() > 1) == (layout.step_stride == 1);
+  const int64_t burst = tiling.tiles > 1 ? tiling.tile_width() : teams * layout.width;
+  schedule.burst = tiling.bursts && adjacent ? round_up<int64_t>(burst, kPackSize) : 0;
 
   const int64_t all_walkers = layout.groups * schedule.walkers();
   if (all_walkers > std::numeric_limits<int32_t>::max()) {

@@ -19,8 +19,9 @@ enum class Join : int32_t {
 // What an operation asks of the engine.
 struct RowWork {
   int64_t width;
-  int min_packs;  // The kernels that exist. Rows of several tiles use the largest.
+  int min_packs;  // The kernels that exist for rows of one tile,
   int max_packs;
+  int tiled_packs;   // and for rows of several.
   int stream_bytes;  // Read for each element of x.
   int sum_bytes;     // The size of a column sum's values, or 0 if none is wanted.
   bool reduces;      // Whether a row has summaries at all.
@@ -36,6 +37,7 @@ struct RowTiling {
   int block_threads;
   int stages;  // Rows in shared memory: the current one and those on their way.
   int shared_bytes;
+  bool bursts;  // Whether blocks should ask for their rows in one request (walk_plan.h).
 
   JAXNORM_INLINE int tile_width() const { return team * packs * kPackSize; }
   int teams_in_block() const { return block_threads / team; }
@@ -46,6 +48,7 @@ struct RowSchedule {
   int64_t parts;  // Column sums are stored in this many pieces,
   int sharers;    // each by this many neighbouring teams of one block.
   int64_t blocks;
+  int burst;         // The elements that a block reads in one step, if they are neighbours; else 0.
   bool keeps_phase;  // Whether a walker's rows all start equally far from a pack's boundary.
 
   JAXNORM_INLINE int64_t walkers() const { return parts * sharers; }
@@ -58,6 +61,7 @@ RowSchedule plan_schedule(const RowLayout& layout, const RowTiling& tiling, cons
                           int resident_blocks, int64_t max_parts);
 
 // Overrides the tuning's choices in later plans, for sweeps and tests. 0 leaves a choice to it.
-void force_plan(int packs, int block_threads, int stages, int walk);
+// `bursts` is 1 for none, and 2 for wherever they are possible.
+void force_plan(int packs, int block_threads, int stages, int walk, int bursts);
 
 }  // namespace jaxnorm::gpu
