@@ -17,7 +17,7 @@ execute_process(
   COMMAND ${Python_EXECUTABLE} -c "import jaxlib; print(jaxlib.__path__[0])"
   OUTPUT_VARIABLE jaxlib_dir OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
 
-add_library(jaxnorm_ffi OBJECT common/ffi/call.cc common/ffi/norm.cc)
+add_library(jaxnorm_ffi OBJECT common/ffi/call.cc common/ffi/dropout.cc common/ffi/norm.cc)
 target_include_directories(jaxnorm_ffi SYSTEM PUBLIC ${jaxlib_dir}/include)
 
 # A back end's Python module. It exports only its entry point, so that it cannot clash with another
@@ -36,7 +36,8 @@ function(jaxnorm_module name)
 endfunction()
 
 # Both back ends have a file of each of these names in ops/.
-set(operations norm_forward norm_backward)
+set(operations norm_forward norm_backward add_norm_forward add_norm_backward dropout_forward
+    dropout_backward)
 
 add_subdirectory(cpu)
 

@@ -39,13 +39,17 @@ def usable(peers: list[str]) -> list[str]:
 def peer_programs(
     peer: str, workload: Workload, mode: str, args: list[jax.Array]
 ) -> dict[str, timing.Program]:
+    varying = workload.operation.varying
     if peer == "xla":
-        return {form: inputs.program(f, mode, args) for form, f in workload.operation.xla.items()}
+        return {
+            form: inputs.program(f, mode, args, varying)
+            for form, f in workload.operation.xla.items()
+        }
     from . import torch_peers
 
     try:
         function = torch_peers.function_of(peer, workload.name)
-        programs = {"": torch_peers.program(function, mode, args)} if function else {}
+        programs = {"": torch_peers.program(function, mode, args, varying)} if function else {}
         for program in programs.values():
             program()
     except Exception as error:  # Each has shapes that it refuses, in its own way.
@@ -57,10 +61,12 @@ def peer_programs(
 def run(workload: Workload, values: int, dtype: jnp.dtype, peers: list[str]) -> report.Result:
     operation, shape = workload.operation, workload.full_shape(values)
     args = inputs.draw(operation.arguments, shape, dtype)
-    passes = dict(zip(inputs.MODES, operation.passes, strict=False))
+    passes = dict(zip(inputs.MODES, operation.passes_in(dtype), strict=False))
     programs = {("copy", "", ""): timing.copy_program(args[0])}
     for mode in passes:
-        programs["jaxnorm", mode, ""] = inputs.program(operation.ours, mode, args)
+        programs["jaxnorm", mode, ""] = inputs.program(
+            operation.ours, mode, args, operation.varying
+        )
         for peer in peers:
             forms = peer_programs(peer, workload, mode, args)
             programs |= {(peer, mode, form): program for form, program in forms.items()}
@@ -92,7 +98,7 @@ def main() -> None:
             setting[peer] = importlib.metadata.version(package)
     if large := [result for result in results if result.is_large]:
         operation = next(w.operation for w in workloads if w.label == large[0].label)
-        moved = operation.passes[0] * large[0].values * dtype.itemsize
+        moved = operation.passes_in(dtype)[0] * large[0].values * dtype.itemsize
         setting["copy"] = f"{moved / large[0].seconds['limit']['forward'] / 1e9:.0f} GB/s"
     print(report.write(results, setting, arguments.output))
     print(f"The table, JSON and a chart are in {arguments.output}/")

@@ -23,20 +23,31 @@ def draw(kinds: Sequence[str], shape: tuple[int, ...], dtype: Any) -> list[Array
     real = jnp.promote_types(dtype, jnp.float32)
     types = {
         "activation": (shape, dtype),
+        "skip": (shape, dtype),
         "parameter": (shape[-1:], real),
         "per_sample": ((shape[0], *[1] * (len(shape) - 2), shape[-1]), real),
     }
-    return [_normal(seed, *types[kind]) for seed, kind in enumerate(kinds)]
+    others = {"key": lambda: jax.random.PRNGKey(0)}
+    return [
+        _normal(seed, *types[kind]) if kind in types else others[kind]()
+        for seed, kind in enumerate(kinds)
+    ]
 
 
-def program(function: Function, mode: str, args: Sequence[Array]) -> Callable[[], Any]:
+def program(
+    function: Function, mode: str, args: Sequence[Array], varying: Sequence[int]
+) -> Callable[[], Any]:
     """One compiled call, forward or forward + backward."""
     if mode == "forward":
         return partial(jax.jit(lambda *a: function(*a)).lower(*args).compile(), *args)
 
     def step(cotangents: Any, *args: Array) -> Any:
+        def of_varying(*arrays: Array) -> Any:
+            given = dict(zip(varying, arrays, strict=True))
+            return function(*(given.get(i, array) for i, array in enumerate(args)))
+
         # In a model, other layers lie between the two passes, and nothing fuses across them.
-        forward = jax.vjp(function, *args)
+        forward = jax.vjp(of_varying, *(args[i] for i in varying))
         (results, pull_back), cotangents = jax.lax.optimization_barrier((forward, cotangents))
         return results, pull_back(cotangents)
 

@@ -59,14 +59,14 @@ def main() -> None:
         args = inputs.draw(operation.arguments, workload.full_shape(values), dtype)
         programs: dict[Any, timing.Program] = {"copy": timing.copy_program(args[0])}
         for mode in inputs.MODES[: len(operation.passes)]:
-            program = inputs.program(operation.ours, mode, args)
+            program = inputs.program(operation.ours, mode, args, operation.varying)
             programs |= {(mode, plan): partial(_under, plan, program) for plan in plans}
         timings = timing.measure(programs)
 
-        for mode, passes in zip(inputs.MODES, operation.passes, strict=False):
+        for mode, passes in zip(inputs.MODES, operation.passes_in(dtype), strict=False):
             seconds = {plan: timings[mode, plan].seconds for plan in plans}
             if mode == "training":  # A plan that suits one direction need not suit the other.
-                mode, passes = "backward", passes - operation.passes[0]
+                mode, passes = "backward", passes - operation.passes_in(dtype)[0]
                 seconds = {
                     plan: t - timings["forward", plan].seconds for plan, t in seconds.items()
                 }

@@ -50,6 +50,11 @@ SUITES = {
         *_rows("layer_norm", [16384], 85, 75),
         *_rows("rms_norm", [128, 4096, 8192], 92, 85),
         Workload("adaptive_layer_norm", (-1, 1024, 1152), (88, 80)),
+        *_rows("add_rms_norm", [4096], 94, 88),
+        *_rows("dropout_add_layer_norm", [1024, 4096], 92, 85),
+        *_rows("dropout_add", [4096], 95, 92),
+        *_rows("bias_gelu_dropout", [4096], 85, 80),
+        *_rows("layer_norm_int8", [4096], 85),
     ],
     "between": [
         *_rows("layer_norm", [320, 1280, 5120, 1023, 4099], 80, 70),

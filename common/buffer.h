@@ -8,10 +8,25 @@
 
 namespace jaxnorm {
 
-enum class Dtype : int32_t { kFloat16, kBfloat16, kFloat32, kFloat64 };
+enum class Dtype : int32_t {
+  kFloat16,
+  kBfloat16,
+  kFloat32,
+  kFloat64,
+  kInt8,
+  kFloat8E4m3,
+  kFloat8E5m2,  // Quantised results.
+  kBool,
+  kInt32,
+  kUint32,  // Masks, labels and keys.
+};
 
+// For the four float types and the quantised ones.
 JAXNORM_INLINE constexpr int size_of(Dtype dtype) {
-  return dtype == Dtype::kFloat64 ? 8 : dtype == Dtype::kFloat32 ? 4 : 2;
+  return dtype > Dtype::kFloat64    ? 1
+         : dtype == Dtype::kFloat64 ? 8
+         : dtype == Dtype::kFloat32 ? 4
+                                    : 2;
 }
 
 // The type in which values of `dtype` are computed.

@@ -1,8 +1,10 @@
 // Layer norm and RMS norm, as the back ends receive them. Every buffer has been checked.
 #pragma once
 
-#include "common/activation.h"
-#include "common/row_layout.h"
+#include <array>
+
+#include "common/dropout.h"
+#include "common/quantize.h"
 
 namespace jaxnorm {
 
@@ -28,8 +30,12 @@ struct NormForward {
   Buffer x;
   Affine affine;
   Buffer y;
+  Quantization quantization;  // In place of y.
   Buffer variance;
   SavedStats stats;
+
+  // The moments, and the largest |y| if each row has a scale of its own.
+  JAXNORM_INLINE int summaries() const { return quantization && !quantization.given_scale ? 2 : 1; }
 };
 
 struct NormBackward {
@@ -45,6 +51,27 @@ struct NormBackward {
   Buffer dvariance;
   Buffer dx;
   Buffer sums[kSums];  // Along the walked axis: (groups, width).
+};
+
+// The norm of `add`'s total, rounded to the residual's type. `norm.x` only tells that type.
+struct AddNormForward {
+  DropoutForward add;
+  NormForward norm;
+};
+
+// `norm.x` is the total, and `norm.dx` the residual's gradient.
+struct AddNormBackward {
+  DropoutBackward add;
+  NormBackward norm;
+
+  // Whether any wanted gradient goes through that of the total.
+  JAXNORM_INLINE bool reaches_total() const {
+    return norm.dx || add.dx || add.sums[0] || add.sums[1];
+  }
+
+  JAXNORM_INLINE std::array<Buffer, 4> sums() const {
+    return {norm.sums[0], norm.sums[1], add.sums[0], add.sums[1]};
+  }
 };
 
 // The two sums over a row that dx needs, with g = dy * scale.

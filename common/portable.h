@@ -2,18 +2,29 @@
 #pragma once
 
 #include <cstdint>
+#include <cstring>
 
 // Shared code is always inlined: a copy compiled for AVX-512 must never become a symbol that the
 // linker could hand to the baseline build.
 #if defined(__CUDACC__)
 #define JAXNORM_INLINE __host__ __device__ __forceinline__
 #define JAXNORM_INLINE_LAMBDA
+#define JAXNORM_UNROLL _Pragma("unroll")
 #else
 #define JAXNORM_INLINE inline __attribute__((always_inline))
 #define JAXNORM_INLINE_LAMBDA __attribute__((always_inline))
+#define JAXNORM_UNROLL _Pragma("GCC unroll 16")
 #endif
 
 namespace jaxnorm {
+
+template <typename To, typename From>
+JAXNORM_INLINE To bits_as(From from) {
+  static_assert(sizeof(To) == sizeof(From));
+  To to;
+  memcpy(&to, &from, sizeof to);
+  return to;
+}
 
 template <typename T>
 JAXNORM_INLINE constexpr T ceil_div(T a, T b) {

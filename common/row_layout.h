@@ -13,6 +13,8 @@ inline constexpr int kMaxGroupAxes = 6;
 
 struct GroupStrides {
   int64_t of_axis[kMaxGroupAxes] = {};
+
+  JAXNORM_INLINE int64_t operator[](int axis) const { return of_axis[axis]; }
 };
 
 struct RowLayout {
@@ -27,15 +29,15 @@ struct RowLayout {
   JAXNORM_INLINE int64_t rows() const { return groups * steps; }
 
   // `Index` lets the GPU divide in 32 bits.
-  template <typename Index>
-  JAXNORM_INLINE int64_t offset(Index group, const GroupStrides& strides) const {
+  template <typename Index, typename Strides>
+  JAXNORM_INLINE int64_t offset(Index group, const Strides& strides) const {
     int64_t total = 0;
 #ifdef __CUDA_ARCH__
 #pragma unroll 1
 #endif
     for (int axis = 0; axis < group_axes; ++axis) {
       const Index size = static_cast<Index>(group_size[axis]);
-      total += static_cast<int64_t>(group % size) * strides.of_axis[axis];
+      total += static_cast<int64_t>(group % size) * strides[axis];
       group /= size;
     }
     return total;

@@ -1,7 +1,7 @@
 jaxnorm_module(_cpu module.cc core/isa.cc core/threads.cc engine/row_job.cc)
 
 list(TRANSFORM operations REPLACE "(.+)" "ops/\\1.cc" OUTPUT_VARIABLE vector_sources)
-list(APPEND vector_sources core/convert.cc)
+list(APPEND vector_sources core/convert.cc core/random.cc)
 
 # The kernels, compiled for one instruction set. core/isa.cc checks for the same extensions.
 function(add_build isa)

@@ -62,6 +62,21 @@ def integers(name: str, value: Axis) -> tuple[int, ...]:
         raise TypeError(f"{name} must be an int or a tuple of ints, not {value!r}") from None
 
 
+def sizes(name: str, value: Any) -> tuple[int, ...]:
+    """A shape, whose sizes may be symbolic."""
+    shape = tuple(value) if isinstance(value, Sequence) else (value,)
+    fixed = integers(name, [size for size in shape if not jax.export.is_symbolic_dim(size)])
+    if min(fixed, default=0) < 0:
+        raise ValueError(f"{name} must have no negative size, not {value!r}")
+    return shape
+
+
+def flag(name: str, value: Any) -> bool:
+    if isinstance(value, jax.core.Tracer):
+        raise TypeError(f"{name} must be True or False, not a traced value: make it static")
+    return bool(value)
+
+
 def split_activation(activation: Activation) -> tuple[str | None, Callable[[Array], Array] | None]:
     """The name of an activation that the kernels have, or else the function to apply after them."""
     if activation is None or isinstance(activation, str):
@@ -91,9 +106,13 @@ def _is_real(dtype: np.dtype) -> bool:
     return any(jnp.issubdtype(dtype, kind) for kind in (jnp.floating, jnp.integer, jnp.bool_))
 
 
-def real_array(name: str, value: ArrayLike) -> Array:
+def require_array(name: str, value: Any) -> None:
     if not isinstance(value, ArrayLike):  # type: ignore[arg-type]
         raise TypeError(f"{name} must be an array, not {type(value).__name__}")
+
+
+def real_array(name: str, value: ArrayLike) -> Array:
+    require_array(name, value)
     array = jnp.asarray(value)
     if not _is_real(array.dtype):
         raise TypeError(f"{name} must hold floats or integers, not {array.dtype}")
@@ -138,6 +157,13 @@ def broadcasts_to(shape: tuple[int, ...], target: tuple[int, ...]) -> bool:
     return len(shape) <= len(target) and all(size in (1, full) for size, full in pairs)
 
 
+def like_x(name: str, value: ArrayLike, x: Array) -> Array:
+    array = floats(name, value)
+    if array.shape != x.shape:
+        raise ValueError(f"{name} has the shape {array.shape}, but must have x's shape {x.shape}")
+    return array
+
+
 def parameter(name: str, value: ArrayLike | None, x: Array, axes: tuple[int, ...]) -> Array | None:
     """An array with the shape of `x`'s `axes`, or that broadcasts against `x`, at `x`'s rank."""
     if value is None:
@@ -147,8 +173,8 @@ def parameter(name: str, value: ArrayLike | None, x: Array, axes: tuple[int, ...
     if array.shape == own_shape:
         return lax.expand_dims(array, [i for i in range(x.ndim) if i - x.ndim not in axes])
     if not broadcasts_to(array.shape, x.shape):
+        either = f"have the shape {own_shape} or " if axes else ""
         raise ValueError(
-            f"{name} has the shape {array.shape}, but must have the shape {own_shape} "
-            f"or broadcast to x's shape {x.shape}"
+            f"{name} has the shape {array.shape}, but must {either}broadcast to x's shape {x.shape}"
         )
     return lax.expand_dims(array, range(x.ndim - array.ndim))

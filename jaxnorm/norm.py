@@ -1,20 +1,17 @@
 """Norms over rows: layer norm and RMS norm."""
 
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
-import jax.numpy as jnp
-import numpy as np
-from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from . import _arguments as check
 from ._arguments import Activation, Axis, Implementation
+from ._row_norm import Affine, Settings, prepare, refuse_derivatives_if
 from .primitives import norm as primitives
-from .primitives.call import Call, Slot
-from .reference.norm import NormOptions
-from .reference.rows import Rows, arithmetic_type
+from .primitives.call import Call
+from .quantize import Quantize
 from .stats import Stats
 
 
@@ -28,6 +25,7 @@ def layer_norm(
     scale_offset: float = 0.0,
     activation: Activation = None,
     dtype: DTypeLike | None = None,
+    quantize: Quantize | None = None,
     return_stats: bool = False,
     implementation: Implementation = None,
 ) -> Any:
@@ -46,6 +44,7 @@ def layer_norm(
         activation: "relu", "silu", "gelu" (the tanh form) or "gelu_exact" run in the kernel, as do
             `jax.nn.relu`, `jax.nn.silu` and `jax.nn.gelu`. Any other function runs after it.
         dtype: The result's type. The default is `x`'s.
+        quantize: Makes `y` a `Quantized`. The float result then never reaches memory.
         return_stats: Whether to return the statistics too.
         implementation: "native" takes a kernel or raises an error that says why not. "xla" takes
             plain JAX. None takes a kernel if there is one, unless `JAXNORM_IMPLEMENTATION` is set.
@@ -56,8 +55,22 @@ def layer_norm(
     >>> jaxnorm.layer_norm(jnp.array([1.0, 3.0]), epsilon=0.0).tolist()
     [-1.0, 1.0]
     """
-    settings = axis, epsilon, scale_offset, activation, dtype, return_stats, implementation
-    return _norm(True, x, scale, bias, *settings)
+    return _norm(
+        x,
+        *prepare(
+            True,
+            scale,
+            bias,
+            axis,
+            epsilon,
+            scale_offset,
+            activation,
+            dtype,
+            quantize,
+            return_stats,
+            implementation,
+        ),
+    )
 
 
 def rms_norm(
@@ -70,6 +83,7 @@ def rms_norm(
     scale_offset: float = 0.0,
     activation: Activation = None,
     dtype: DTypeLike | None = None,
+    quantize: Quantize | None = None,
     return_stats: bool = False,
     implementation: Implementation = None,
 ) -> Any:
@@ -81,83 +95,41 @@ def rms_norm(
     >>> jaxnorm.rms_norm(jnp.array([2.0, -2.0]), jnp.array([3.0, 4.0]), epsilon=0.0).tolist()
     [3.0, -4.0]
     """
-    settings = axis, epsilon, scale_offset, activation, dtype, return_stats, implementation
-    return _norm(False, x, scale, bias, *settings)
-
-
-class _Settings(NamedTuple):
-    options: NormOptions
-    axes: tuple[int, ...]
-    dtype: np.dtype | None
-    unrounded: bool  # Whether y stays in the arithmetic's type.
-    return_stats: bool
-    implementation: Implementation
-
-
-def _norm(
-    centered: bool,
-    x: ArrayLike,
-    scale: ArrayLike | None,
-    bias: ArrayLike | None,
-    axis: Axis,
-    epsilon: float,
-    scale_offset: float,
-    activation: Activation,
-    dtype: DTypeLike | None,
-    return_stats: bool,
-    implementation: Implementation,
-) -> Any:
-    fused, unfused = check.split_activation(activation)
-    options = NormOptions(
-        centered,
-        check.number("epsilon", epsilon, lowest=0),
-        check.number("scale_offset", scale_offset),
-        fused,
-    )
-    settings = _Settings(
-        options,
-        check.integers("axis", axis),
-        check.float_type(dtype),
-        unfused is not None,
-        bool(return_stats),
-        check.chosen_implementation(implementation),
-    )
-    y, stats = _bind(x, scale, bias, settings)
-    if unfused:  # Outside jit, where a new function would mean a new compilation.
-        y = unfused(y).astype(settings.dtype or check.floats("x", x).dtype)
-    return (y, stats) if return_stats else y
-
-
-@partial(jax.jit, static_argnums=3)
-def _bind(
-    x: ArrayLike, scale: ArrayLike | None, bias: ArrayLike | None, settings: _Settings
-) -> tuple[Array, Stats | None]:
-    x = check.floats("x", x)
-    axes = check.negative_axes("axis", settings.axes, x.shape)
-    if not axes:
-        raise ValueError("axis must name at least one axis, not ()")
-    real = arithmetic_type(x.dtype)
-    dtype = real if settings.unrounded else settings.dtype or x.dtype
-    slots = [Slot("y", dtype if check.is_computed_like(dtype, x) else real)]
-    if settings.return_stats:
-        slots += [
-            Slot(name, real, axes) for name in ("mean", "var")[not settings.options.centered :]
-        ]
-
-    operation = primitives.layer_norm if settings.options.centered else primitives.rms_norm
-    results = operation(
-        Call(
-            results=tuple(slots),
-            axes=axes,
-            options=settings.options,
-            implementation=settings.implementation,
+    return _norm(
+        x,
+        *prepare(
+            False,
+            scale,
+            bias,
+            axis,
+            epsilon,
+            scale_offset,
+            activation,
+            dtype,
+            quantize,
+            return_stats,
+            implementation,
         ),
-        x=x,
-        scale=check.parameter("scale", scale, x, axes),
-        bias=check.parameter("bias", bias, x, axes),
     )
-    y = results.pop("y").astype(dtype)
-    if not results:
-        return y, None
-    stats = {name: jnp.squeeze(array, axes) for name, array in results.items()}
-    return y, Stats(stats.get("mean"), stats["var"], Rows(x.shape, axes).size(real))
+
+
+def _norm(x: ArrayLike, settings: Settings, affine: Affine, finish: Any) -> Any:
+    y, stats = bind_norm(x, affine, settings)
+    y = finish(y, x) if finish else y
+    return (y, stats) if settings.return_stats else y
+
+
+@partial(jax.jit, static_argnums=2)
+def bind_norm(x: ArrayLike, affine: Affine, settings: Settings) -> tuple[Any, Stats | None]:
+    x = check.floats("x", x)
+    call = Call(
+        results=settings.slots(x, affine),
+        axes=settings.axes_of(x),
+        options=settings.options,
+        implementation=settings.implementation,
+    )
+    operands = refuse_derivatives_if(
+        settings.options.quantize, {"x": x, **settings.operands(x, affine)}
+    )
+    operation = primitives.layer_norm if settings.options.centered else primitives.rms_norm
+    return settings.unpack(operation(call, **operands), x, affine)

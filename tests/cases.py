@@ -8,7 +8,9 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from harness import F64, normal
+from oracle_dropout import mask_of
 
 import jaxnorm
 
@@ -57,12 +59,53 @@ def _textbook_layer_norm(x, scale, bias):
     return jax.nn.silu(normalised * (1 + scale) + bias[None, None]), mean, var
 
 
+DROP = {"rate": 0.25, "key": np.array([7, 11], np.uint32)}
+
+
+def _dropped(x, broadcast_dims=()):
+    return jnp.where(mask_of(x.shape, **DROP, broadcast_dims=broadcast_dims), x / 0.75, 0)
+
+
+def _add_layer_norm(x, residual, x_bias, gate, scale, **keywords):
+    return jaxnorm.add_layer_norm(
+        x, residual, scale, x_bias=x_bias, gate=gate, epsilon=0.1, **DROP, **keywords
+    )
+
+
+def _textbook_add_layer_norm(x, residual, x_bias, gate, scale):
+    total = residual + gate * _dropped(x + x_bias[None, None])
+    return _standardize(total)[0] * scale[None, None], total
+
+
 CASES = [
     Case("layer_norm", _layer_norm, _textbook_layer_norm, ("btw", "b1w", "w")),
     Case(
         "rms_norm",
         lambda x, scale, **keywords: (jaxnorm.rms_norm(x, scale, epsilon=0.1, **keywords),),
         lambda x, scale: (_standardize(x, False)[0] * scale[None, None],),
+        ("btw", "w"),
+    ),
+    Case(
+        "add_layer_norm", _add_layer_norm, _textbook_add_layer_norm, ("btw", "btw", "w", "b1w", "w")
+    ),
+    Case(
+        "add_rms_norm",
+        lambda x, residual, scale, **k: jaxnorm.add_rms_norm(x, residual, scale, epsilon=0.1, **k),
+        lambda x, r, scale: (_standardize(x + r, False)[0] * scale[None, None], x + r),
+        ("btw", "btw", "w"),
+    ),
+    Case(
+        "dropout_add",
+        lambda x, r, bias, **k: (
+            jaxnorm.dropout_add(x, r, x_bias=bias, broadcast_dims=1, **DROP, **k),
+        ),
+        lambda x, r, bias: (r + _dropped(x + bias[None, None], (1,)),),
+        ("btw", "btw", "w"),
+    ),
+    Case(
+        "bias_act_dropout",
+        lambda x, bias, **k: (jaxnorm.bias_act_dropout(x, bias, **DROP, **k),),
+        lambda x, bias: (_dropped(jax.nn.gelu(x + bias[None, None])),),
         ("btw", "w"),
     ),
 ]

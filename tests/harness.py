@@ -113,10 +113,11 @@ def sum_to(array, shape):
     return array.sum(tuple(i for i, size in enumerate(shape) if size == 1), keepdims=True)
 
 
-def assert_summed_gradient(got, terms, like, bound, name):
+def assert_summed_gradient(got, terms, like, bound, name, sizes=None):
     """`terms` at full size, summed to the shape and type of the parameter `like`."""
     assert got.dtype == like.dtype, name
-    want, spread = sum_to(terms, like.shape), np.sqrt(sum_to(terms**2, like.shape))
+    sizes = terms if sizes is None else sizes
+    want, spread = sum_to(terms, like.shape), np.sqrt(sum_to(sizes**2, like.shape))
     assert_within(got, want, max(bound, gradient_bound(like.dtype)), None, spread, name)
 
 

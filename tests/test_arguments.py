@@ -1,5 +1,7 @@
 """Bad arguments get errors that name the argument, what came and what fits."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -41,6 +43,83 @@ X = normal((2, 3, 4))
 def test_norms(function, arguments, error, message):
     with pytest.raises(error, match=message):
         getattr(jaxnorm, function)(**{"x": X, **arguments})
+
+
+KEY = np.array([0, 1], np.uint32)
+DROPPING = {
+    "dropout": partial(jaxnorm.dropout, X),
+    "dropout_add": partial(jaxnorm.dropout_add, X, X),
+    "bias_act_dropout": partial(jaxnorm.bias_act_dropout, X),
+    "dropout_mask": partial(jaxnorm.dropout_mask, X.shape),
+    "add_layer_norm": partial(jaxnorm.add_layer_norm, X, X),
+    "add_rms_norm": partial(jaxnorm.add_rms_norm, X, X),
+}
+
+
+@each("function", DROPPING)
+@each(
+    "arguments, error, message",
+    [
+        ({"rate": 1.5}, ValueError, r"rate must be a finite number in \[0, 1\], not 1.5"),
+        ({"rate": -0.1}, ValueError, "rate must be a finite number"),
+        ({"rate": np.float32("nan")}, ValueError, "rate must be a finite number"),
+        ({"rate": np.ones(2)}, TypeError, "rate must be a real number"),
+        ({"key": None}, ValueError, "key is missing: rate=0.5 needs a JAX key"),
+        ({"key": 0}, TypeError, "key must be a JAX key.*not 0"),
+        ({"key": np.ones(2, "float32")}, TypeError, "key must be a JAX key.*float32"),
+        ({"key": np.ones((3, 2), "uint32")}, ValueError, r"key must be one key.*\(3, 2\)"),
+        ({"broadcast_dims": (3,)}, ValueError, "broadcast_dims 3 is out of range"),
+    ],
+)
+def test_dropout(function, arguments, error, message):
+    with pytest.raises(error, match=message):
+        DROPPING[function](**{"rate": 0.5, "key": KEY, **arguments})
+
+
+@each("function", DROPPING)
+def test_a_traced_rate_needs_a_key(function):
+    with pytest.raises(ValueError, match="key is missing: a traced rate"):
+        jax.jit(lambda rate: DROPPING[function](rate=rate, key=None))(0.0)
+
+
+@each("function", ["dropout_add", "add_rms_norm"])
+def test_residuals_and_their_parameters(function):
+    function = partial(getattr(jaxnorm, function), rate=0)
+    with pytest.raises(ValueError, match=r"residual has the shape \(3, 4\).*\(2, 3, 4\)"):
+        function(X, X[0])
+    with pytest.raises(TypeError, match="residual must be an array, not NoneType"):
+        function(X, None)
+    for name in ("x_bias", "gate"):
+        with pytest.raises(ValueError, match=rf"{name} has the shape \(3,\)"):
+            function(X, X, **{name: np.ones(3)})
+
+
+@each(
+    "arguments, error, message",
+    [
+        ({"dtype": "int16"}, TypeError, "dtype must be int8, float8_e4m3fn or float8_e5m2"),
+        ({"rounding": "up"}, ValueError, "rounding must be one of .* not 'up'"),
+        ({"dtype": "float8_e5m2", "rounding": "away"}, ValueError, "rounding must be one of"),
+        ({"bounds": (-200, 200)}, ValueError, r"bounds for int8 must be .* \[-128, 127\]"),
+        ({"bounds": (5, 1)}, ValueError, "bounds must rise"),
+        ({"bounds": (-1.5, 1)}, ValueError, "bounds must be whole numbers"),
+        ({"bounds": 3}, ValueError, "bounds must be a pair"),
+        ({"scale": 0}, ValueError, "scale must be a finite number"),
+        ({"scale": np.ones(3)}, ValueError, r"scale must be a scalar or None, not of shape \(3,\)"),
+    ],
+)
+def test_quantize(arguments, error, message):
+    with pytest.raises(error, match=message):
+        jaxnorm.rms_norm(X, quantize=jaxnorm.Quantize(**{"dtype": "int8", **arguments}))
+
+
+def test_quantize_beside_other_arguments():
+    with pytest.raises(
+        TypeError, match=r"quantize must be a jaxnorm\.Quantize or None, not 'int8'"
+    ):
+        jaxnorm.rms_norm(X, quantize="int8")
+    with pytest.raises(ValueError, match="cannot go with quantize="):
+        jaxnorm.rms_norm(X, quantize=jaxnorm.Quantize("int8"), dtype="float16")
 
 
 def test_a_traced_epsilon():

@@ -20,7 +20,7 @@ class RawCall:
 
     def run(self):
         call = jax.ffi.ffi_call(self.target, self.results)
-        arrays = [np.ones(aval.shape, aval.dtype) for aval in self.operands]
+        arrays = [np.zeros(aval.shape, aval.dtype) for aval in self.operands]
         return jax.block_until_ready(jax.jit(lambda *a: call(*a, **self.attributes))(*arrays))
 
     def with_buffer(self, side, index, **changes):
@@ -54,7 +54,7 @@ def spoilt(call):
     for side, buffers in (("operands", call.operands), ("results", call.results[:-1])):
         for index, buffer in enumerate(buffers):
             yield call.with_buffer(side, index, dtype=jnp.int16)
-            yield call.with_buffer(side, index, shape=(*buffer.shape[:-1], buffer.shape[-1] + 1))
+            yield call.with_buffer(side, index, shape=(*buffer.shape[:-1], buffer.shape[-1] + 3))
         yield call.with_buffer(side, len(buffers) - 1, shape=(buffers[-1].size,))
         names = call.attributes[side]
         yield call.with_attribute(side, names + ",more")
@@ -64,8 +64,8 @@ def spoilt(call):
     yield call.with_buffer("results", -1, dtype=jnp.uint8)
     for wrong in (np.int64(-1), np.int64(7), np.float32(0), None):
         yield call.with_attribute("walk_axis", wrong)
-    if "activation" in call.attributes:
-        yield call.with_attribute("activation", np.int64(5))
+    for name in {"activation", "x_activation"} & set(call.attributes):
+        yield call.with_attribute(name, np.int64(5))
 
 
 @each("case", CASES)

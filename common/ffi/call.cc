@@ -19,6 +19,18 @@ std::optional<Dtype> dtype_of(ffi::DataType type) {
       return Dtype::kFloat32;
     case ffi::F64:
       return Dtype::kFloat64;
+    case ffi::S8:
+      return Dtype::kInt8;
+    case ffi::F8E4M3FN:
+      return Dtype::kFloat8E4m3;
+    case ffi::F8E5M2:
+      return Dtype::kFloat8E5m2;
+    case ffi::PRED:
+      return Dtype::kBool;
+    case ffi::S32:
+      return Dtype::kInt32;
+    case ffi::U32:
+      return Dtype::kUint32;
     default:
       return std::nullopt;
   }
@@ -128,13 +140,35 @@ Buffer Call::result(std::string_view name, Extent extent, Dtypes dtypes) {
 Parameter Call::parameter(std::string_view name, Dtypes dtypes) {
   const Entry* entry = operands_.take(name);
   if (!entry) return {};
-  const Buffer buffer = typed(*entry, dtypes);
-  for (size_t axis = 0; axis < shape_.size(); ++axis) {
-    const int64_t size = entry->shape[axis];
-    if (size != 1 && (size != shape_[axis] || axis == walk_axis_)) refuse_shape(*entry);
+  const Parameter parameter = broadcast(*entry, dtypes);
+  if (parameter.column_stride == 0 && entry->shape.back() != 1) refuse_shape(*entry);
+  return parameter;
+}
+
+Parameter Call::row_parameter(std::string_view name, Dtypes dtypes) {
+  const Entry* entry = operands_.take(name);
+  if (!entry) return {};
+  const Parameter parameter = broadcast(*entry, dtypes);
+  if (entry->shape.back() != 1) refuse_shape(*entry);
+  return parameter;
+}
+
+Call::Words Call::words(std::string_view name) {
+  const Entry* entry = operands_.take(name);
+  if (!entry) return {};
+  const Words words{broadcast(*entry, Dtype::kUint32), entry->shape.back()};
+  if (words.count == 0) refuse_shape(*entry);
+  return words;
+}
+
+Parameter Call::broadcast(const Entry& entry, Dtypes dtypes) const {
+  const Buffer buffer = typed(entry, dtypes);
+  for (size_t axis = 0; axis + 1 < shape_.size(); ++axis) {
+    const int64_t size = entry.shape[axis];
+    if (size != 1 && (size != shape_[axis] || axis == walk_axis_)) refuse_shape(entry);
   }
-  const int64_t columns = entry->shape.back();
-  return {buffer, group_strides(entry->shape, columns), columns == layout_.width};
+  const int64_t columns = entry.shape.back();
+  return {buffer, group_strides(entry.shape, columns), columns == layout_.width};
 }
 
 Workspace Call::finish() {

@@ -47,6 +47,13 @@ class Call {
   // Each of these is false if the call has no such buffer.
   Buffer operand(std::string_view name, Extent extent, Dtypes dtypes);
   Parameter parameter(std::string_view name, Dtypes dtypes);
+  // One that is constant along each row.
+  Parameter row_parameter(std::string_view name, Dtypes dtypes);
+  // A parameter whose last axis is not the row, but holds `count` uint32 words.
+  struct Words : Parameter {
+    int64_t count = 0;
+  };
+  Words words(std::string_view name);
   Buffer result(std::string_view name, Extent extent, Dtypes dtypes);
 
   template <typename T>
@@ -90,6 +97,7 @@ class Call {
 
   void describe_layout();
   Buffer checked(const Entry* entry, Extent extent, Dtypes dtypes) const;
+  Parameter broadcast(const Entry& entry, Dtypes dtypes) const;
   Buffer typed(const Entry& entry, Dtypes dtypes) const;
   GroupStrides group_strides(Shape shape, int64_t row_length) const;
   [[noreturn]] void refuse_shape(const Entry& entry) const;

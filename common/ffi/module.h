@@ -42,7 +42,7 @@ class Module {
                                 xla::ffi::RemainingRets results, xla::ffi::Dictionary attributes) {
     try {
       Call call(operands, results, attributes);
-      const auto problem = Read{}(call);
+      const auto problem = Read::read(call);
       Backend::run(problem, call.finish(), context);
       calls_.fetch_add(1, std::memory_order_relaxed);
       return xla::ffi::Error::Success();

@@ -13,6 +13,21 @@ Affine read_affine(Call& call) {
           .activation = call.choice("activation", Activation::kGeluExact)};
 }
 
+Quantization read_quantization(Call& call) {
+  using enum Dtype;
+  Quantization quantization{
+      .values = call.result("quantized", kFull, {kInt8, kFloat8E4m3, kFloat8E5m2}),
+      .given_scale = call.row_parameter("given_scale", kFloat32),
+      .row_scale = call.result("row_scale", kPerRow, kFloat32)};
+  if (!quantization) return quantization;
+  Call::require(!(quantization.given_scale && quantization.row_scale), "row_scale",
+                "excludes given_scale");
+  quantization.rounding = call.choice("rounding", Rounding::kAway);
+  quantization.lowest = call.attribute<double>("lowest");
+  quantization.highest = call.attribute<double>("highest");
+  return quantization;
+}
+
 // RMS norm has no mean: a call that names one is refused.
 template <typename Take>
 SavedStats read_stats(bool centered, Take take) {
@@ -20,40 +35,68 @@ SavedStats read_stats(bool centered, Take take) {
   return {.mean = take("mean"), .correction = take("correction"), .rstd = take("rstd")};
 }
 
-}  // namespace
-
-NormForward read_norm_forward(Call& call, bool centered) {
+// `input` names what is normalised, or going forward, what has its type.
+NormForward read_forward(Call& call, bool centered, std::string_view input) {
   const auto statistic = [&](auto name) { return call.result(name, kPerRow, call.real()); };
   const NormForward norm{.layout = call.layout(),
                          .centered = centered,
                          .epsilon = call.attribute<double>("epsilon"),
-                         .x = call.operand("x", kFull, call.floats()),
+                         .x = call.operand(input, kFull, call.floats()),
                          .affine = read_affine(call),
                          .y = call.result("y", kFull, call.floats()),
+                         .quantization = read_quantization(call),
                          .variance = statistic("var"),
                          .stats = read_stats(centered, statistic)};
-  Call::require(bool{norm.x}, "x", "is missing");
+  Call::require(bool{norm.x}, input, "is missing");
+  Call::require(!(norm.y && norm.quantization), "y", "excludes a quantised result");
   return norm;
 }
 
-NormBackward read_norm_backward(Call& call, bool centered) {
+NormBackward read_backward(Call& call, bool centered, std::string_view input,
+                           std::string_view gradient) {
   const auto statistic = [&](auto name) { return call.operand(name, kPerRow, call.real()); };
   const NormBackward norm{.layout = call.layout(),
                           .centered = centered,
-                          .x = call.operand("x", kFull, call.floats()),
+                          .x = call.operand(input, kFull, call.floats()),
                           .affine = read_affine(call),
                           .stats = read_stats(centered, statistic),
                           .dy = call.operand("dy", kFull, call.floats()),
                           .dmean = centered ? statistic("dmean") : Buffer{},
                           .dvariance = statistic("dvar"),
-                          .dx = call.result("dx", kFull, call.floats()),
+                          .dx = call.result(gradient, kFull, call.floats()),
                           .sums = {call.result("dscale", kColumnSums, call.real()),
                                    call.result("dbias", kColumnSums, call.real())}};
-  Call::require(bool{norm.x}, "x", "is missing");
+  Call::require(bool{norm.x}, input, "is missing");
   Call::require(norm.stats.rstd && (!centered || (norm.stats.mean && norm.stats.correction)),
                 "a saved statistic", "is missing");
-  Call::require(!norm.dx || norm.dx.dtype == norm.x.dtype, "dx", "must have x's type");
+  Call::require(!norm.dx || norm.dx.dtype == norm.x.dtype, gradient,
+                "must have its operand's type");
   return norm;
+}
+
+}  // namespace
+
+NormForward read_norm_forward(Call& call, bool centered) {
+  return read_forward(call, centered, "x");
+}
+
+NormBackward read_norm_backward(Call& call, bool centered) {
+  return read_backward(call, centered, "x", "dx");
+}
+
+AddNormForward read_add_norm_forward(Call& call, bool centered) {
+  const AddNormForward fused{read_dropout_forward(call), read_forward(call, centered, "residual")};
+  Call::require(fused.add.branch.activation == Activation::kNone, "x_activation", "must be 0");
+  Call::require(!fused.add.total || fused.add.total.dtype == fused.add.residual.dtype, "total",
+                "must have the residual's type");
+  return fused;
+}
+
+AddNormBackward read_add_norm_backward(Call& call, bool centered) {
+  const AddNormBackward fused{read_dropout_backward(call, false),
+                              read_backward(call, centered, "total", "dresidual")};
+  Call::require(fused.add.branch.activation == Activation::kNone, "x_activation", "must be 0");
+  return fused;
 }
 
 }  // namespace jaxnorm

@@ -6,21 +6,50 @@ namespace {
 using Floats = Vector<float>;
 using Words = Vector<uint32_t>;
 using Halves = Beside<uint16_t>;
+using Bytes = Beside<uint8_t>;
 
-// GCC 12 converts between lane widths in halves, so the wide builds name the instruction.
-JAXNORM_INLINE Words zero_extend(Halves halves) {
-#if defined(__AVX512F__)
-  return bits_as<Words>(_mm512_maskz_cvtepu16_epi32(0xffff, bits_as<__m256i>(halves)));
-#elif defined(__AVX2__)
-  return bits_as<Words>(_mm256_cvtepu16_epi32(bits_as<__m128i>(halves)));
+// Each word is below 256.
+JAXNORM_INLINE Bytes to_bytes(Words words) {
+#if defined(__AVX2__) && !defined(__AVX512F__)  // GCC 12 would move them one by one.
+  const __m256i all = __m256i(words);
+  const __m128i halves =
+      _mm_packus_epi32(_mm256_castsi256_si128(all), _mm256_extracti128_si256(all, 1));
+  return bits_as<Bytes>(_mm_cvtsi128_si64(_mm_packus_epi16(halves, halves)));
 #else
-  return __builtin_convertvector(halves, Words);
+  return __builtin_convertvector(words, Bytes);
 #endif
 }
 
+// The bits of a positive float with kMantissa bits after the point, whose smallest normal number is
+// 2^kLeast, from those of a float32 within its range.
+template <int kMantissa, int kLeast>
+JAXNORM_INLINE Words round_magnitude(Words size) {
+  constexpr int kDropped = 23 - kMantissa;
+  // This number's last bit is worth one subnormal step, so adding it rounds.
+  constexpr uint32_t kRounder = (127 + kLeast + kDropped) << 23;
+  const Words tiny = Words(Floats(size) + Floats(splat(kRounder))) - kRounder;
+  const Words half_step = ((1u << (kDropped - 1)) - 1) + (size >> kDropped & 1);
+  const Words normal = (size - ((126u + kLeast) << 23) + half_step) >> kDropped;
+  return size < (127u + kLeast) << 23 ? tiny : normal;
+}
+
+struct Int8 {
+  JAXNORM_INLINE static Bytes narrow(Floats values) {
+    return to_bytes(Words((values == values ? values : Floats{}) + 0x1.8p23f) & 0xff);
+  }
+};
+
+template <int kMantissa, int kLeast>
+struct Float8 {
+  JAXNORM_INLINE static Bytes narrow(Floats values) {
+    const Words bits = Words(values), size = round_magnitude<kMantissa, kLeast>(bits & 0x7fffffff);
+    return to_bytes((values == values ? size : splat(0x7fu)) | (bits >> 24 & 0x80));
+  }
+};
+
 struct Bfloat16 {
   JAXNORM_INLINE static Floats widen(Halves halves) {
-    return bits_as<Floats>(zero_extend(halves) << 16);
+    return bits_as<Floats>(Words(zero_extend<float>(halves)) << 16);
   }
 
   JAXNORM_INLINE static Halves narrow(Floats values) {
@@ -38,9 +67,9 @@ struct Float16 {
     return _mm256_cvtph_ps(bits_as<__m128i>(halves));
 #else
     // Forms no float32 subnormal: XLA's threads flush them to zero.
-    const Words bits = zero_extend(halves), size = bits & 0x7fff;
+    const Words bits = Words(zero_extend<float>(halves)), size = bits & 0x7fff;
     const Words normal = (size << 13) + (size >= 0x7c00 ? splat(224u << 23) : splat(112u << 23));
-    const Floats tiny = __builtin_convertvector(bits_as<Vector<int32_t> >(size), Floats) * 0x1p-24f;
+    const Floats tiny = __builtin_convertvector(bits_as<Vector<int32_t>>(size), Floats) * 0x1p-24f;
     return bits_as<Floats>((size < 0x400 ? bits_as<Words>(tiny) : normal) | (bits & 0x8000) << 16);
 #endif
   }
@@ -52,10 +81,7 @@ struct Float16 {
     return bits_as<Halves>(_mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
 #else
     const Words bits = bits_as<Words>(values), size = bits & 0x7fffffff;
-    // At 0.5, float32's last bit is worth float16's subnormal step, so the addition rounds.
-    const Words tiny = bits_as<Words>(bits_as<Floats>(size) + 0.5f) - bits_as<uint32_t>(0.5f);
-    const Words normal = (size - (112u << 23) + 0xfff + (size >> 13 & 1)) >> 13;
-    Words half = size < bits_as<uint32_t>(0x1p-14f) ? tiny : normal;
+    Words half = round_magnitude<10, -14>(size);
     half = size >= bits_as<uint32_t>(65536.0f) ? splat(0x7c00u) : half;
     half = values == values ? half : splat(0x7e00u);
     return __builtin_convertvector(half | (bits >> 16 & 0x8000), Halves);
@@ -77,16 +103,27 @@ void widen_as(const uint16_t* source, int count, float* target) {
 }
 
 template <typename Format>
-void narrow_as(const float* source, int count, uint16_t* target) {
+void narrow_as(const float* source, int count, void* target) {
   const auto step = [&](int index, int lanes) {
     Floats values;
     __builtin_memcpy(&values, source + index, sizeof values);
-    const Halves halves = Format::narrow(values);
-    __builtin_memcpy(target + index, &halves, lanes * sizeof(uint16_t));
+    const auto narrow = Format::narrow(values);
+    __builtin_memcpy(static_cast<char*>(target) + index * sizeof narrow[0], &narrow,
+                     lanes * sizeof narrow[0]);
   };
   int index = 0;
   for (; index + kLanes<float> <= count; index += kLanes<float>) step(index, kLanes<float>);
   if (index < count) step(index, count - index);
+}
+
+template <typename Format>
+void round_as(float* values, int count) {
+  for (int index = 0; index < count; index += kLanes<float>) {
+    Floats vector;
+    __builtin_memcpy(&vector, values + index, sizeof vector);
+    vector = Format::widen(Format::narrow(vector));
+    __builtin_memcpy(values + index, &vector, sizeof vector);
+  }
 }
 
 }  // namespace
@@ -97,8 +134,33 @@ void widen(Dtype dtype, const void* source, int count, float* target) {
 }
 
 void narrow(Dtype dtype, const float* source, int count, void* target) {
-  const auto convert = dtype == Dtype::kBfloat16 ? narrow_as<Bfloat16> : narrow_as<Float16>;
-  convert(source, count, static_cast<uint16_t*>(target));
+  switch (dtype) {
+    case Dtype::kBfloat16:
+      return narrow_as<Bfloat16>(source, count, target);
+    case Dtype::kFloat16:
+      return narrow_as<Float16>(source, count, target);
+    case Dtype::kFloat8E4m3:
+      return narrow_as<Float8<3, -6>>(source, count, target);
+    case Dtype::kFloat8E5m2:
+      return narrow_as<Float8<2, -14>>(source, count, target);
+    default:
+      return narrow_as<Int8>(source, count, target);
+  }
+}
+
+void narrow(Dtype dtype, const double* source, int count, void* target) {
+  constexpr int kRun = 256;
+  float run[kRun] = {};
+  for (int first = 0; first < count; first += kRun) {
+    const int size = lesser(kRun, count - first);
+    for (int i = 0; i < size; ++i) run[i] = source[first + i];
+    narrow(dtype, run, size, static_cast<char*>(target) + first * size_of(dtype));
+  }
+}
+
+void round_to(Dtype dtype, float* values, int count) {
+  if (dtype == Dtype::kBfloat16) round_as<Bfloat16>(values, count);
+  if (dtype == Dtype::kFloat16) round_as<Float16>(values, count);
 }
 
 }  // namespace jaxnorm::cpu::JAXNORM_ISA

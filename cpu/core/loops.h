@@ -25,6 +25,14 @@ struct Place {
     return vector;
   }
 
+  // Narrow unsigned integers, each in a lane of its own.
+  template <typename T>
+  JAXNORM_INLINE Vector<LaneInt<Real>> extended(const T* values) const {
+    Beside<T, Real> narrow{};
+    __builtin_memcpy(&narrow, values + index, kWhole ? sizeof narrow : count * sizeof(T));
+    return zero_extend<Real>(narrow);
+  }
+
   JAXNORM_INLINE void store(Real* values, Vector<Real> vector) const {
     if constexpr (!kWhole) return store_first(values + index, vector, count);
     __builtin_memcpy(values + index, &vector, sizeof vector);

@@ -45,11 +45,6 @@ using Beside = typename VectorOf<T, kLanes<Real>>::type;
 template <typename Real>
 using LaneInt = std::conditional_t<sizeof(Real) == 4, int32_t, int64_t>;
 
-template <typename To, typename From>
-JAXNORM_INLINE To bits_as(From from) {
-  return __builtin_bit_cast(To, from);
-}
-
 template <typename Real>
 JAXNORM_INLINE Vector<Real> splat(Real value) {
   return value - Vector<Real>{};  // Unlike an addition, this is exact and compiles to nothing.
@@ -81,6 +76,23 @@ JAXNORM_INLINE auto fold_lanes(V vector, Combine combine) {
 template <typename V>
 JAXNORM_INLINE auto sum_lanes(V vector) {
   return fold_lanes(vector, [](auto a, auto b) { return a + b; });
+}
+
+// Each narrow integer, in a lane of its own. GCC 12 converts between lane widths in pieces, so the
+// wide builds name the instruction.
+template <typename Real, typename Narrow>
+JAXNORM_INLINE Vector<LaneInt<Real>> zero_extend(Narrow narrow) {
+  using Ints = Vector<LaneInt<Real>>;
+  [[maybe_unused]] constexpr int kBytes = sizeof(Real) == 4 ? sizeof(narrow[0]) : 0;
+#if defined(__AVX512F__)
+  if constexpr (kBytes == 2) return Ints(_mm512_maskz_cvtepu16_epi32(0xffff, __m256i(narrow)));
+  if constexpr (kBytes == 1) return Ints(_mm512_maskz_cvtepu8_epi32(0xffff, __m128i(narrow)));
+#elif defined(__AVX2__)
+  if constexpr (kBytes == 2) return Ints(_mm256_cvtepu16_epi32(__m128i(narrow)));
+  if constexpr (kBytes == 1)
+    return Ints(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(bits_as<int64_t>(narrow))));
+#endif
+  return __builtin_convertvector(narrow, Ints);
 }
 
 // The first `count` lanes, and zeros. Memory beyond them is not touched.

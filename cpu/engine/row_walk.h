@@ -38,7 +38,8 @@ class RowWalk {
       : plan_(plan), task_(task), walk_(walk), group_(walk / plan.parts) {
     const RowLayout& layout = plan.layout;
     const int64_t first_step = walk % plan.parts * plan.part_steps;
-    rows_left_ = lesser(plan.part_steps, layout.steps - first_step);
+    step_ = first_step - 1;
+    end_step_ = lesser(first_step + plan.part_steps, layout.steps);
     row_ = layout.offset(group_, layout.first_row) + (first_step - 1) * layout.step_stride;
     for (int index = 0; index < kMaxSums; ++index) {
       if (!plan.partial_sums[index]) continue;
@@ -49,9 +50,12 @@ class RowWalk {
 
   JAXNORM_INLINE bool next_row() {
     row_ += plan_.layout.step_stride;
-    return rows_left_-- > 0;
+    return ++step_ < end_step_;
   }
 
+  JAXNORM_INLINE const RowLayout& layout() const { return plan_.layout; }
+  JAXNORM_INLINE int64_t group() const { return group_; }
+  JAXNORM_INLINE int64_t step() const { return step_; }
   JAXNORM_INLINE int64_t row() const { return row_; }
   JAXNORM_INLINE int64_t offset_in(const Parameter& parameter) const {
     return plan_.layout.offset(group_, parameter.strides);
@@ -99,8 +103,9 @@ class RowWalk {
   }
 
   // Stores one of the current row's numbers, if it is wanted.
-  JAXNORM_INLINE void write_number(const Buffer& result, Real value) const {
-    if (result && task_.first_tile == 0) result.as<Real>()[row_] = value;
+  template <typename T>
+  JAXNORM_INLINE void write_number(const Buffer& result, T value) const {
+    if (result && task_.first_tile == 0) result.as<T>()[row_] = value;
   }
 
   // Takes `value(place)` over the tile, stores it if the result is wanted, and meanwhile fetches
@@ -119,9 +124,9 @@ class RowWalk {
       const Vector<Real> vector = value(at);
       at.kWhole&& streaming ? store_streaming(target + at.index, vector) : at.store(target, vector);
     });
-    if constexpr (sizeof(Real) == 4) {
-      if (result && !in_place)
-        narrow(result.dtype, target, tile.size, result.as<uint16_t>() + tile.offset);
+    if (result && !in_place) {
+      narrow(result.dtype, target, tile.size,
+             result.as<char>() + tile.offset * size_of(result.dtype));
     }
   }
 
@@ -172,28 +177,30 @@ class RowWalk {
   int64_t walk_;
   int64_t group_;
   int64_t row_;
-  int64_t rows_left_;
+  int64_t step_;
+  int64_t end_step_;
   Scratch<Real> converted_;
 };
 
 // Flattened: an operation's lambdas must all melt into its loops.
-template <typename Op, typename Problem>
+template <auto kWalkRows, typename Problem>
 __attribute__((flatten)) void run_task(const void* problem, const WalkPlan& plan,
                                        const WalkTask& task) {
-  const Op op{*static_cast<const Problem*>(problem)};
-  for (int64_t index = task.first_walk; index < task.end_walk; ++index) {
-    RowWalk<typename Op::Real, Op::kStreams> walk(plan, task, index);
-    op(walk);
-  }
+  [&]<typename Walk>(void (*)(Walk&, const Problem&)) {
+    for (int64_t index = task.first_walk; index < task.end_walk; ++index) {
+      Walk walk(plan, task, index);
+      kWalkRows(walk, *static_cast<const Problem*>(problem));
+    }
+  }(kWalkRows);
   finish_streaming();
 }
 
-// `Op<Real>` is a struct that holds the problem, with `Real`, `kStreams` and `operator()(walk)`.
-template <template <typename> typename Op, typename Problem>
+// An operation is a function of a walk and the problem, for each of the two arithmetic types.
+template <auto kInFloat, auto kInDouble, typename Problem>
 void run_rows(const Problem& problem, const RowJob& job, Workspace workspace,
               const Threads& threads) {
   const bool wide = job.arithmetic == Dtype::kFloat64;
-  run_row_job(job, wide ? run_task<Op<double>, Problem> : run_task<Op<float>, Problem>, &problem,
+  run_row_job(job, wide ? run_task<kInDouble, Problem> : run_task<kInFloat, Problem>, &problem,
               workspace, threads);
 }
 

@@ -1,76 +1,16 @@
 // Layer norm and RMS norm, backward.
-#include "common/norm.h"
-#include "cpu/core/math.h"
-#include "cpu/engine/inputs.h"
+#include "cpu/ops/norm_backward.h"
 #include "cpu/ops/ops.h"
 
 namespace jaxnorm::cpu {
 namespace JAXNORM_ISA {
 namespace {
 
-template <typename Arithmetic>
-struct NormBackwardOp {
-  using Real = Arithmetic;
-  using Sums = NormGradientSums<Real>;
-  static constexpr int kStreams = 2;
-
-  const NormBackward& norm;
-
-  void operator()(RowWalk<Real, kStreams>& walk) const {
-    Input<Real> input(norm.x), cotangent(norm.dy);
-    Columns<Real> scales(walk, norm.affine.scale, 1), biases(walk, norm.affine.bias);
-    const Real offset = norm.affine.scale ? norm.affine.scale_offset : 0;
-    const Real per_column = 1 / static_cast<Real>(norm.layout.width);
-    Derived<Real> pulled_back;
-
-    while (walk.next_row()) {
-      const Real mean = walk.number(norm.stats.mean), rstd = walk.number(norm.stats.rstd);
-      const Real shift = -walk.number(norm.stats.correction) * rstd;
-      const auto normalise = [=](Vector<Real> x) { return (x - mean) * rstd + shift; };
-      // The cotangent before the activation.
-      const auto dz_of = [&](Tile tile) -> const Real* {
-        if (norm.affine.activation == Activation::kNone) return cotangent(tile);
-        return pulled_back(tile, [&](Real* dz) {
-          const Real *x = input(tile), *dy = cotangent(tile), *scale = scales(tile),
-                     *bias = biases(tile);
-          Activations<Math<Real>>::with(norm.affine.activation, [&](auto function) {
-            for_vectors<Real>(tile.size, [=](auto at) {
-              const auto z = normalise(at(x)) * (at(scale) + offset) + at(bias);
-              at.store(dz, function.pull_back(z, at(dy)));
-            });
-          });
-        });
-      };
-
-      Sums sums;
-      const auto of_tile = [&](Tile tile) {
-        const Real *x = input(tile), *dz = dz_of(tile), *scale = scales(tile);
-        const auto both = sum_two<Real>(tile.size, [=](auto at, auto& plain, auto& weighted) {
-          const auto g = at(dz) * (at(scale) + offset);
-          plain += g;
-          weighted += g * at.inside(normalise(at(x)));
-        });
-        return Sums{norm.centered ? both.first : 0, both.second};
-      };
-      if (norm.dx && !walk.summarize(sums, of_tile)) continue;
-      NormGradientLine<Real> line(sums, rstd, per_column);
-      line.add_stats_cotangents(norm, walk.row(), rstd, per_column);
-
-      walk.for_tiles([&](Tile tile) {
-        const Real *x = input(tile), *dz = dz_of(tile), *scale = scales(tile);
-        Real* const dscale = walk.sums(NormBackward::kDscale, tile);
-        Real* const dbias = walk.sums(NormBackward::kDbias, tile);
-        walk.write(norm.dx, tile, [=](auto at) {
-          const auto normalised = normalise(at(x)), d = at(dz);
-          const auto g = d * (at(scale) + offset);
-          if (dscale) at.add_to(dscale, d * normalised);
-          if (dbias) at.add_to(dbias, d);
-          return normalised * line.slope + (g * rstd + line.shift);
-        });
-      });
-    }
-  }
-};
+template <typename Real>
+void walk_rows(RowWalk<Real, 2>& walk, const NormBackward& norm) {
+  pull_back_norm<Real>(walk, norm, bool{norm.dx},
+                       [&](Tile tile, auto dx) { walk.write(norm.dx, tile, dx); });
+}
 
 }  // namespace
 }  // namespace JAXNORM_ISA
@@ -83,7 +23,8 @@ void run<JAXNORM_ISA::kIsa>(const NormBackward& norm, Workspace workspace, const
                    .streams = streams,
                    .sums = norm.sums,
                    .summaries = norm.dx ? 1 : 0};
-  JAXNORM_ISA::run_rows<JAXNORM_ISA::NormBackwardOp>(norm, job, workspace, threads);
+  using namespace JAXNORM_ISA;
+  run_rows<walk_rows<float>, walk_rows<double>>(norm, job, workspace, threads);
 }
 
 }  // namespace jaxnorm::cpu

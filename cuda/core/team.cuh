@@ -1,6 +1,8 @@
 // Reductions over a team: a power of two of a warp's lanes, or a whole block.
 #pragma once
 
+#include <type_traits>
+
 #include "cuda/core/vendor.cuh"
 #include "cuda/tuning/limits.h"
 
@@ -52,8 +54,45 @@ class Team {
     second = shuffle_in_run(total, 1, 2);
   }
 
+  // NaN wins.
+  JAXNORM_DEVICE Real max(Real value) {
+    // As integers of the same order, none of them below the zeros of absent warps.
+    using Bits = std::conditional_t<sizeof(Real) == 4, uint32_t, uint64_t>;
+    constexpr Bits kSign = Bits{1} << (8 * sizeof(Bits) - 1);
+    Bits bits = bits_as<Bits>(value);
+    bits = value != value ? ~Bits{0} : bits & kSign ? ~bits : bits | kSign;
+    if (size_ < kWarpSize) {
+#pragma unroll
+      for (int distance = 1; distance < kWarpSize / 2; distance *= 2) {
+        const Bits other = shuffle_xor(bits, distance);
+        if (distance < size_) bits = greater(bits, other);
+      }
+    } else {
+      bits = warp_max(bits);
+    }
+    if (size_ > kWarpSize) {
+      const Four four = exchange(bits_as<Real>(bits));
+      bits = greater(greater(bits_as<Bits>(four.a), bits_as<Bits>(four.b)),
+                     greater(bits_as<Bits>(four.c), bits_as<Bits>(four.d)));
+      if (size_ > 4 * kWarpSize) bits = warp_max(bits);
+    }
+    return bits_as<Real>(bits & kSign ? bits ^ kSign : ~bits);
+  }
+
  private:
   static constexpr int kSide = 2 * kMaxWarps;
+
+  struct alignas(16) Four {
+    Real a, b, c, d;
+  };
+
+  // Posts a warp's value, and gives each lane those of four warps.
+  JAXNORM_DEVICE Four exchange(Real value) {
+    side_ ^= kSide;
+    if (threadIdx.x % kWarpSize < 2) post_[side_] = value;
+    __syncthreads();
+    return *reinterpret_cast<const Four*>(gather_ + side_);
+  }
 
   JAXNORM_DEVICE Real sum_same_parity(Real value) {
     static_assert(kMinTeam == 4);
@@ -71,13 +110,7 @@ class Team {
       value += shuffle_xor(value, distance);
     if (size_ == kWarpSize) return value;
 
-    side_ ^= kSide;
-    if (threadIdx.x % kWarpSize < 2) post_[side_] = value;
-    __syncthreads();
-    struct alignas(16) Four {
-      Real a, b, c, d;
-    };
-    const Four four = *reinterpret_cast<const Four*>(gather_ + side_);
+    const Four four = exchange(value);
     value = (four.a + four.b) + (four.c + four.d);
     if (size_ > 4 * kWarpSize) {
 #pragma unroll

@@ -3,6 +3,7 @@
 
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
+#include <cuda_fp8.h>
 #include <cuda_runtime.h>
 
 #include "common/portable.h"
@@ -41,6 +42,18 @@ template <typename T>
 JAXNORM_DEVICE T shuffle_in_run(T value, int index, int lanes) {
   return word_by_word(value, [&](uint32_t word) { return __shfl_sync(~0u, word, index, lanes); });
 }
+
+template <typename Unsigned>
+JAXNORM_DEVICE Unsigned warp_max(Unsigned value) {
+#pragma unroll
+  for (int distance = 1; distance < kWarpSize; distance *= 2)
+    value = greater(value, shuffle_xor(value, distance));
+  return value;
+}
+
+#if __CUDA_ARCH__ >= 800
+JAXNORM_DEVICE uint32_t warp_max(uint32_t value) { return __reduce_max_sync(~0u, value); }
+#endif
 
 JAXNORM_DEVICE bool any_lane(bool flag) { return __any_sync(~0u, flag); }
 
@@ -87,6 +100,60 @@ JAXNORM_DEVICE void store_vector_if(bool wanted, uint4* target, uint4 vector) {
       "%3, %4}; }" ::"l"(target),
       "r"(vector.x), "r"(vector.y), "r"(vector.z), "r"(vector.w), "r"(int{wanted}));
 }
+
+JAXNORM_DEVICE void store_vector_if(bool wanted, uint2* target, uint2 vector) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.b32 p, %3, 0; @p st.global.L1::no_allocate.v2.b32 [%0], {%1, %2}; "
+      "}" ::"l"(target),
+      "r"(vector.x), "r"(vector.y), "r"(int{wanted}));
+}
+
+// As one instruction: the compiler would take the two halves apart.
+JAXNORM_DEVICE uint64_t multiply_wide(uint32_t a, uint32_t b) {
+  uint64_t product;
+  asm("mul.wide.u32 %0, %1, %2;" : "=l"(product) : "r"(a), "r"(b));
+  return product;
+}
+
+// Unlike fmax and fmin, these keep NaN.
+
+template <typename Real>
+JAXNORM_DEVICE Real max_or_nan(Real a, Real b) {
+#if __CUDA_ARCH__ >= 800
+  if constexpr (sizeof(Real) == 4) {
+    asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+    return a;
+  }
+#endif
+  return a > b || a != a ? a : b;
+}
+
+JAXNORM_DEVICE float min_or_nan(float a, float b) { return -max_or_nan(-a, -b); }
+
+// Quantised types: four values to a word, rounded to even and saturated.
+
+struct Int8 {
+  // NaN becomes 0.
+  JAXNORM_DEVICE static uint32_t narrow(const float* values) {
+    uint32_t word = 0;
+    unrolled<2>([&](int i) {
+      asm("cvt.pack.sat.s8.s32.b32 %0, %1, %2, %0;"
+          : "+r"(word)
+          : "r"(__float2int_rn(values[3 - 2 * i])), "r"(__float2int_rn(values[2 - 2 * i])));
+    });
+    return word;
+  }
+};
+
+template <__nv_fp8_interpretation_t kFormat>
+struct Float8 {
+  JAXNORM_DEVICE static uint32_t narrow(const float* values) {
+    const uint32_t low = __nv_cvt_float2_to_fp8x2({values[0], values[1]}, __NV_SATFINITE, kFormat);
+    return low | __nv_cvt_float2_to_fp8x2({values[2], values[3]}, __NV_SATFINITE, kFormat) << 16;
+  }
+};
+using Float8E4m3 = Float8<__NV_E4M3>;
+using Float8E5m2 = Float8<__NV_E5M2>;
 
 // 16-bit floats. A word holds two, the first in its low half.
 

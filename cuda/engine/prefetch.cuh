@@ -64,7 +64,7 @@ class Prefetch {
   JAXNORM_DEVICE void copy_packs(const Columns& tile, int stream, int64_t offset,
                                  bool exists) const {
     const Buffer& buffer = streams_.buffer[stream];
-    if (!Types::kUniform && !buffer) return;
+    if (!streams_.has<Types>(stream)) return;
     Types::with_size(buffer.dtype, [&]<typename T>(T) {
       constexpr int kVectors = Pack<T>::kVectors;
       unrolled<kPacks>([&](int p) {
@@ -85,7 +85,7 @@ class Prefetch {
       const uint32_t inside = tile.valid() >> (p * kPackSize);
       unrolled<kStreams>([&](int stream) {
         const Buffer& buffer = streams_.buffer[stream];
-        if (!Types::kUniform && !buffer) return;
+        if (!streams_.has<Types>(stream)) return;
         Types::with_size(buffer.dtype, [&]<typename T>(T) {
           constexpr int kInVector = sizeof(uint4) / sizeof(T);
           uint4* pack = slot(stream) + p * Pack<T>::kVectors * kWarpSize;

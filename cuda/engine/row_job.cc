@@ -16,7 +16,7 @@ bool all_aligned(std::span<const Buffer> buffers) {
 RowWork work_of(const RowJob& job, const RowKernels& kernels) {
   RowWork work{
       .width = job.layout.width,
-      .min_packs = kernels.min_packs,
+
       .max_packs = kernels.max_packs,
       .tiled_packs = kernels.tiled_packs,
       .stream_bytes = 0,

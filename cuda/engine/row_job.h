@@ -25,7 +25,6 @@ struct RowJob {
 struct RowKernels {
   static constexpr int kMaxPacks = 4;
 
-  int min_packs;
   int max_packs;
   int tiled_packs;
   const void* one_tile[kMaxPacks + 1];  // By packs. Null where `tiled` has to serve.

@@ -31,10 +31,10 @@ static_assert(sizeof(WalkStorage<double>) <= kStaticSharedBytes);
 // kTiled: whether a row may have several tiles.
 template <typename Types, int kPacks, int kStreams, bool kTiled>
 class RowWalk {
-  using Real = typename Types::Real;
-  using Columns = Tile<Real, kPacks>;
+  using Columns = Tile<typename Types::Real, kPacks>;
 
  public:
+  using Real = typename Types::Real;
   using Held = Values<Real, kPacks>;
 
   JAXNORM_DEVICE RowWalk(const WalkPlan& plan, WalkStorage<Real>& storage, uint4* shared)
@@ -64,14 +64,27 @@ class RowWalk {
     return tile_.load(parameter, plan_.layout.offset(group_, parameter.strides));
   }
 
+  // A parameter that is constant along the row.
+  template <typename T>
+  JAXNORM_DEVICE T number(const Parameter& parameter) const {
+    return parameter.as<T>()[plan_.layout.offset(group_, parameter.strides)];
+  }
+
+  // Where the thread works: its steps along the walked axis start at `first_step()`.
+  JAXNORM_DEVICE const RowLayout& layout() const { return plan_.layout; }
+  JAXNORM_DEVICE uint32_t group() const { return group_; }
+  JAXNORM_DEVICE uint32_t first_step() const { return walker(); }
+  JAXNORM_DEVICE uint32_t step_increment() const { return plan_.walkers; }
+  JAXNORM_DEVICE int64_t first_column() const { return tile_.first_column(); }
+
   // The teams of a warp loop together, so one that has run out of rows goes on with zeros.
   JAXNORM_DEVICE bool next_row() {
     advance(1);
     tile_.refresh();
     if (!any_lane(has_row())) return false;
     queue_.push(tile_, offset_ + plan_.lookahead, rows_left_ >= plan_.tiling.stages);
-    if ((threadIdx.x == 0) & (rows_left_ > plan_.tiling.stages) &
-        (offset_ <= plan_.bursts.last_offset))
+    if (__builtin_expect(threadIdx.x == 0, false) && rows_left_ > plan_.tiling.stages &&
+        offset_ <= plan_.bursts.last_offset)
       burst();
     queue_.wait_for_oldest(tile_, plan_.tiling.stages);
     return true;
@@ -125,6 +138,19 @@ class RowWalk {
     if (!has_row()) return;
     Types::with(result.dtype,
                 [&]<typename T>(T) { tile_.store(result.as<T>() + offset_, values); });
+  }
+
+  // A result of one byte for each element, four to a word.
+  JAXNORM_DEVICE void write_bytes(const Buffer& result, const uint32_t (&words)[2 * kPacks]) const {
+    if (has_row()) tile_.store_bytes(result.as<uint8_t>() + offset_, words);
+  }
+
+  // The values that an array of this type would hold.
+  JAXNORM_DEVICE static Held rounded(Dtype dtype, Held values) {
+    Types::with(dtype, [&]<typename T>(T) {
+      unrolled<kPacks>([&](int p) { Pack<T>::from(values.pack(p)).widen_to(values.pack(p)); });
+    });
+    return values;
   }
 
   // Adds up the sharers' `sums` and stores them as one part. The whole block calls it, at the end.
@@ -181,7 +207,7 @@ class RowWalk {
   JAXNORM_DEVICE void burst() const {
     unrolled<kStreams>([&](int stream) {
       const Buffer& buffer = plan_.streams.buffer[stream];
-      if (!Types::kUniform && !buffer) return;
+      if (!plan_.streams.has<Types>(stream)) return;
       const int bytes = Types::kUniform ? 2 : size_of(buffer.dtype);
       prefetch_run(plan_.bursts.start[stream] + offset_ * bytes, plan_.bursts.bytes[stream]);
     });

@@ -2,8 +2,8 @@
 //
 // An operation is a struct with
 //   Types, Real                  its arrays' types (pack.cuh) and its arithmetic
-//   kMinPacks, kMaxPacks         how much of a row a thread can hold
-//   kTiledPacks                  how much it holds of a row that has several tiles
+//   kMaxPacks                    how much of a row a thread can hold
+//   kTiledPacks                  optionally, less for a row that has several tiles
 //   kStreams, Summaries          how many inputs it reads, and a tuple of what it reduces a row to
 //   operator()(walk)             its code (row_walk.cuh)
 #pragma once
@@ -45,17 +45,21 @@ __global__ void jaxnorm_merge_tiles(const MergeArguments arguments) {
 }
 
 template <typename Op>
+constexpr int kTiledPacks = Op::kMaxPacks;
+template <typename Op>
+  requires requires { Op::kTiledPacks; }
+constexpr int kTiledPacks<Op> = Op::kTiledPacks;
+
+template <typename Op>
 RowKernels kernels_of() {
   const auto address = [](auto* kernel) { return reinterpret_cast<const void*>(kernel); };
-  RowKernels kernels{Op::kMinPacks, Op::kMaxPacks, Op::kTiledPacks, {}, {}, {}};
-  kernels.tiled = address(jaxnorm_rows<Op, Op::kTiledPacks, true>);
-  // An operation with one size of thread is the general, untuned one: one kernel serves it.
-  if constexpr (Op::kMinPacks < Op::kMaxPacks) {
-    [&]<int... kExtra>(std::integer_sequence<int, kExtra...>) {
-      ((kernels.one_tile[Op::kMinPacks + kExtra] =
-            address(jaxnorm_rows<Op, Op::kMinPacks + kExtra, false>)),
-       ...);
-    }(std::make_integer_sequence<int, Op::kMaxPacks - Op::kMinPacks + 1>{});
+  RowKernels kernels{Op::kMaxPacks, kTiledPacks<Op>, {}, {}, {}};
+  kernels.tiled = address(jaxnorm_rows<Op, kTiledPacks<Op>, true>);
+  // float64 is untuned: one kernel serves it.
+  if constexpr (sizeof(typename Op::Real) == 4) {
+    [&]<int... kFewer>(std::integer_sequence<int, kFewer...>) {
+      ((kernels.one_tile[kFewer + 1] = address(jaxnorm_rows<Op, kFewer + 1, false>)), ...);
+    }(std::make_integer_sequence<int, Op::kMaxPacks>{});
   }
   [&]<typename... Summary>(std::tuple<Summary...>*) {
     [[maybe_unused]] int index = 0;

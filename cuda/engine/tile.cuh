@@ -75,8 +75,7 @@ class Tile {
     for_ragged([&](int i, bool inside) { values[i] = inside ? values[i] : filler; });
   }
 
-  // The thread's columns of a vector, straight from memory. Outside the row they are harmless: 0,
-  // or a copy of one of its values.
+  // The thread's columns of a vector, straight from memory. Outside the row they are 0.
   JAXNORM_DEVICE Held load(const Parameter& vector, int64_t offset) const {
     Held values;
     AnyType<Real>::with(vector.dtype, [&]<typename T>(T) {
@@ -97,7 +96,9 @@ class Tile {
         });
         unrolled<Held::kSize>([&](int i) { values[i] = widen(stored[i]); });
       } else {
-        values = Held::filled(widen(*source));
+        const Real value = widen(*source);
+        const uint32_t bits = valid();
+        unrolled<Held::kSize>([&](int i) { values[i] = bits >> i & 1 ? value : 0; });
       }
     });
     return values;
@@ -111,6 +112,16 @@ class Tile {
     });
     for_ragged([&](int i, bool inside) {
       if (inside) target[distance(i)] = narrow<T>(values[i]);
+    });
+  }
+
+  JAXNORM_DEVICE void store_bytes(uint8_t* target, const uint32_t (&words)[2 * kPacks]) const {
+    unrolled<kPacks>([&](int p) {
+      auto* pack = reinterpret_cast<uint2*>(target + p * kPackStride);
+      store_vector_if(has(kWhole, p), pack, uint2{words[2 * p], words[2 * p + 1]});
+    });
+    for_ragged([&](int i, bool inside) {
+      if (inside) target[distance(i)] = words[i / 4] >> i % 4 * 8;
     });
   }
 

@@ -8,8 +8,16 @@
 
 namespace jaxnorm::gpu {
 
+// A kernel for one type takes its first streams, up to this many, to be present.
+inline constexpr int kSureStreams = 2;
+
 // The inputs of x's shape, and where each lies in a stage of the queue, which is a warp's.
 struct Streams {
+  template <typename Types>
+  JAXNORM_INLINE bool has(int stream) const {
+    return (Types::kUniform && stream < kSureStreams) || buffer[stream];
+  }
+
   Buffer buffer[kMaxStreams];
   int slot_offset[kMaxStreams];
   int stage_bytes;

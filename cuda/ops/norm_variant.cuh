@@ -2,13 +2,10 @@
 #pragma once
 
 #include "common/norm.h"
-#include "cuda/core/pack.cuh"
+#include "cuda/ops/variants.cuh"
 
 namespace jaxnorm::gpu {
 
-// With 16-bit types a row's arithmetic nearly fills the time that its bytes take, so the usual
-// calls get kernels with no run-time choices. Everything else takes the general kernel, which at
-// float32's bytes has time to spare.
 enum class NormKind { kLayer, kRms, kGeneral };
 
 template <typename StoredTypes, NormKind kKind>
@@ -23,24 +20,19 @@ struct NormVariant {
   }
 };
 
-// Calls `body` with the variant for a call. `plain` says that the direction's own options allow a
+// Calls `body` with the variant for a call. `usual` says that the caller's own options allow a
 // specialised one.
 template <typename Norm, typename Body>
-void with_norm_variant(const Norm& norm, bool plain, Body body) {
-  const auto specialised = [&]<typename T>(T) {
-    norm.centered ? body(NormVariant<OneType<T>, NormKind::kLayer>{})
-                  : body(NormVariant<OneType<T>, NormKind::kRms>{});
-  };
-  plain &= norm.affine.activation == Activation::kNone && (norm.centered || !norm.affine.bias);
-  if (plain && norm.x.dtype == Dtype::kBfloat16) {
-    specialised(Bfloat16{});
-  } else if (plain && norm.x.dtype == Dtype::kFloat16) {
-    specialised(Float16{});
-  } else if (norm.x.dtype == Dtype::kFloat64) {
-    body(NormVariant<AnyType<double>, NormKind::kGeneral>{});
-  } else {
-    body(NormVariant<AnyType<float>, NormKind::kGeneral>{});
-  }
+void with_norm_variant(const Norm& norm, std::initializer_list<Buffer> arrays, bool usual,
+                       Body body) {
+  usual &= norm.affine.activation == Activation::kNone && (norm.centered || !norm.affine.bias);
+  with_types(
+      arrays, usual,
+      [&]<typename Types>(Types) {
+        norm.centered ? body(NormVariant<Types, NormKind::kLayer>{})
+                      : body(NormVariant<Types, NormKind::kRms>{});
+      },
+      [&]<typename Types>(Types) { body(NormVariant<Types, NormKind::kGeneral>{}); });
 }
 
 // scale_offset + scale, or 1.

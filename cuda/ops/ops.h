@@ -8,5 +8,9 @@ namespace jaxnorm::gpu {
 
 void run(const NormForward& norm, Workspace workspace, Stream stream);
 void run(const NormBackward& norm, Workspace workspace, Stream stream);
+void run(const AddNormForward& fused, Workspace workspace, Stream stream);
+void run(const AddNormBackward& fused, Workspace workspace, Stream stream);
+void run(const DropoutForward& add, Workspace workspace, Stream stream);
+void run(const DropoutBackward& add, Workspace workspace, Stream stream);
 
 }  // namespace jaxnorm::gpu

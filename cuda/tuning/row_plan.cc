@@ -42,7 +42,8 @@ int thread_bytes(const RowWork& work, int packs) {
 
 int largest_team(const RowWork& work, int packs, int shared_bytes, int warp_size) {
   const int fitting = shared_bytes / thread_bytes(work, packs);
-  return std::min(kMaxBlockThreads, fitting / warp_size * warp_size);
+  // With nothing to pool, several small blocks hide each other's start better than a large one.
+  return std::min(kMaxBlockThreads / (work.reduces ? 1 : 2), fitting / warp_size * warp_size);
 }
 
 int longest_walk(const RowLayout& layout, const RowTiling& tiling, const RowTuning& tuning) {
@@ -72,7 +73,7 @@ RowTiling plan_tiling(const RowWork& work, const RowTuning& tuning, const Device
   RowTiling tiling{};
   tiling.tiles = 1;
   double least_cost = std::numeric_limits<double>::infinity();
-  for (int packs = work.max_packs; packs >= work.min_packs; --packs) {
+  for (int packs = work.max_packs; packs >= 1; --packs) {
     const int64_t team = team_for(row_packs, packs, warp);
     if (team > largest_team(work, packs, shared_bytes, warp)) continue;
     // Latency bounds ragged rows, so the threads that a multiprocessor has no room for count too.
@@ -89,7 +90,7 @@ RowTiling plan_tiling(const RowWork& work, const RowTuning& tuning, const Device
     tiling.packs = work.tiled_packs;
     const int64_t threads = ceil_div<int64_t>(row_packs, tiling.packs);
     const int largest = largest_team(work, tiling.packs, shared_bytes, warp);
-    if (largest * tiling.packs * kPackSize < kNarrowestTile) {
+    if (largest * tiling.packs * kPackSize < (work.reduces ? kNarrowestTile : 1)) {
       throw std::runtime_error("the device has too little shared memory");
     }
     const int64_t tiles = ceil_div<int64_t>(threads, largest);

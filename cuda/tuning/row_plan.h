@@ -19,9 +19,8 @@ enum class Join : int32_t {
 // What an operation asks of the engine.
 struct RowWork {
   int64_t width;
-  int min_packs;  // The kernels that exist for rows of one tile,
-  int max_packs;
-  int tiled_packs;   // and for rows of several.
+  int max_packs;     // The largest kernel for rows of one tile,
+  int tiled_packs;   // and the only one for rows of several.
   int stream_bytes;  // Read for each element of x.
   int sum_bytes;     // The size of a column sum's values, or 0 if none is wanted.
   bool reduces;      // Whether a row has summaries at all.

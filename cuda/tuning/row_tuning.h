@@ -27,6 +27,14 @@ inline constexpr RowTuning kForwardTuning{.cost_of_packs = {2.5, 3.5, 4.5, 5.5},
                                           .uneven_walk = 16,
                                           .costly_walk = kLongestWalk};
 
+// For forward kernels with dropout or quantisation, whose walks take longer to start.
+inline constexpr RowTuning kBusyForwardTuning{.cost_of_packs = {2.5, 3.5, 4.5, 5.5},
+                                              .block_threads = 128,
+                                              .prefetch_bytes = 64,
+                                              .plain_walk = 16,
+                                              .uneven_walk = 16,
+                                              .costly_walk = kLongestWalk};
+
 // Every walk stores a part of each column sum, so there should be few.
 inline constexpr RowTuning kBackwardTuning{.cost_of_packs = {2.5, 3.5, 5.8, 8},
                                            .block_threads = 256,

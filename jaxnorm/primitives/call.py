@@ -1,7 +1,7 @@
 """What a primitive is told besides its arrays.
 
-All of a call's arrays have one rank. The first has the call's shape, and any other axis of any array
-has either that size or size 1. Axes are negative, so that `vmap` can add one in front.
+A call's first array has the call's shape. Each axis of any other array has either that size or size
+1, and a key has one more axis, for its words. Axes are negative, so that `vmap` can add one in front.
 """
 
 import dataclasses
@@ -22,6 +22,11 @@ class Role(enum.Enum):
     FULL = enum.auto()  # The call's shape.
     ROW = enum.auto()  # One value for each row: the normalised axes have size 1.
     PARAM = enum.auto()  # An operand that broadcasts, or a result summed over its flat axes.
+
+
+def with_derivatives(roles: Mapping[str, Role]) -> dict[str, Role]:
+    """Adds `dname`, the cotangent or gradient of each `name`."""
+    return {**roles, **{f"d{name}": role for name, role in roles.items()}}
 
 
 def flat_axes(shape: Shape) -> tuple[int, ...]:
@@ -46,7 +51,8 @@ class Slot(NamedTuple):
 class Call:
     operands: tuple[str, ...] = ()  # The names of those that are present.
     results: tuple[Slot, ...]
-    axes: tuple[int, ...]  # The normalised ones.
+    axes: tuple[int, ...]  # The normalised ones. A pointwise operation has none.
+    numbered: tuple[int, ...] = ()  # Those along which a key's mask varies.
     options: Any  # The operation's own, hashable.
     implementation: str | None
 

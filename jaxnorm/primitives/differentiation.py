@@ -19,7 +19,7 @@ from ..reference.rows import Rows, arithmetic_type
 from . import lowering
 from .call import Arrays, Call, Role, Slot, flat_axes
 from .kernel import Kernel, define_primitive, in_order
-from .partitioning import align, zeros_of
+from .partitioning import align, broadcast_like, zeros_of
 
 # `keep(call, varying)` names the operands and results that the backward kernel needs for the
 # gradients of the `varying` operands. A result that the call does not want is a statistic.
@@ -44,8 +44,6 @@ def _without_zeros(arrays: Mapping[str, Any]) -> Arrays:
 
 
 class Operation:
-    """A result is differentiable if the backward kernel has a role for its cotangent."""
-
     def __init__(self, forward: Kernel, backward: Kernel, keep: Keep) -> None:
         self._forward, self._backward, self._keep = forward, backward, keep
         self._reverse = jax.custom_vjp(self._value, nondiff_argnums=(0,))
@@ -102,7 +100,7 @@ class Operation:
         first, *_ = names = in_order(self._backward.roles, linear)
         if self._backward.roles[first] is not Role.FULL:  # Nothing else would tell the shape.
             first = next(iter(given))
-            linear[first] += zeros_of(jax.typeof(operands[call.operands[0]]), linear[first].dtype)
+            linear[first] = broadcast_like(linear[first], jax.typeof(operands[call.operands[0]]))
             names = (first, *(name for name in names if name != first))
         slots = tuple(slot._replace(name=f"d{slot.name}") for slot in call.results)
         tangent_call = call.replace(operands=names, results=slots)

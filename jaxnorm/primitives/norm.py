@@ -7,39 +7,51 @@ import numpy as np
 
 from ..reference import norm
 from ..reference.activation import ACTIVATIONS
-from .call import Call, Role, Signature
+from ..reference.quantize import ROUNDINGS
+from .call import Call, Role, Signature, with_derivatives
 from .differentiation import Operation
 from .kernel import Kernel
 
-_ROLES = {
-    **dict.fromkeys(("x", "y"), Role.FULL),
-    **dict.fromkeys(("scale", "bias"), Role.PARAM),
-    **dict.fromkeys(("mean", "correction", "rstd", "var"), Role.ROW),
+ROLES = {
+    **dict.fromkeys(("x", "y", "quantized"), Role.FULL),
+    **dict.fromkeys(("scale", "bias", "given_scale"), Role.PARAM),
+    **dict.fromkeys(("mean", "correction", "rstd", "var", "row_scale"), Role.ROW),
 }
 
 
-def _attributes(options: norm.NormOptions) -> dict[str, Any]:
-    return {
+def attributes(options: norm.NormOptions) -> dict[str, Any]:
+    usual = {
         "epsilon": np.float64(options.epsilon),
         "scale_offset": np.float64(options.scale_offset),
         "activation": np.int64([*ACTIVATIONS].index(options.activation)),
     }
+    if not (quantize := options.quantize):
+        return usual
+    return usual | {
+        "rounding": np.int64([*ROUNDINGS].index(quantize.rounding)),
+        "lowest": np.float64(quantize.lowest),
+        "highest": np.float64(quantize.highest),
+    }
+
+
+def kept_besides_input(options: norm.NormOptions, operands: Collection[str]) -> list[str]:
+    statistics = ("mean", "correction", "rstd") if options.centered else ("rstd",)
+    parameters = ("scale", "bias") if options.activation else ("scale",)
+    return [*statistics, *(name for name in parameters if name in operands)]
 
 
 def _keep(call: Call, varying: Collection[str]) -> list[str]:
-    statistics = ("mean", "correction", "rstd") if call.options.centered else ("rstd",)
-    parameters = ("scale", "bias") if call.options.activation else ("scale",)
-    return ["x", *statistics, *(name for name in parameters if name in call.operands)]
+    return ["x", *kept_besides_input(call.options, call.operands)]
 
 
 def _declare(name: str) -> Operation:
-    forward = Signature(name, f"jaxnorm_{name}_forward_v1", _ROLES, norm.forward, _attributes)
+    forward = Signature(name, f"jaxnorm_{name}_forward_v1", ROLES, norm.forward, attributes)
     backward = Signature(
         f"{name}_backward",
         f"jaxnorm_{name}_backward_v1",
-        _ROLES | {f"d{array}": role for array, role in _ROLES.items()},
+        with_derivatives(ROLES),
         norm.backward,
-        _attributes,
+        attributes,
     )
     return Operation(Kernel(forward), Kernel(backward), _keep)
 

@@ -16,7 +16,7 @@ from . import compat
 from .call import Arrays, Call, Signature, Slot
 from .compat import Context, Placement
 from .record import Entry
-from .shard import ShardRows, run_on_shard, spec_for
+from .shard import ShardRows, run_on_shard, shared_axes, spec_for
 
 Program = Callable[..., Sequence[Array]]
 
@@ -28,10 +28,17 @@ def result_type(first: Any, slot: Slot) -> Any:
     return first.update(shape=shape, dtype=slot.dtype, weak_type=False, sharding=sharding)
 
 
-def zeros_of(first: Any, dtype: np.dtype, flat: tuple[int, ...] = ()) -> Array:
+def _explicit_sharding(aval: Any) -> NamedSharding | None:
+    return aval.sharding if aval.sharding.mesh.explicit_axes else None
+
+
+def broadcast_like(array: Array, aval: Any) -> Array:
+    return jnp.broadcast_to(array, aval.shape, out_sharding=_explicit_sharding(aval))
+
+
+def zeros_of(first: Any, dtype: np.dtype, flat: tuple[int, ...]) -> Array:
     aval = result_type(first, Slot("", dtype, flat))
-    sharding = aval.sharding if aval.sharding.mesh.explicit_axes else None
-    zeros = jnp.zeros(aval.shape, dtype, out_sharding=sharding)
+    zeros = jnp.zeros(aval.shape, dtype, out_sharding=_explicit_sharding(aval))
     return lax.pcast(zeros, tuple(aval.manual_axis_type.varying), to="varying")
 
 
@@ -96,7 +103,9 @@ def _by_custom_partitioning(ctx: Context, whole: Program, on_mesh: Callable[...,
         # Axes with one name are sharded together. One that is not shared has a name of its own.
         return ", ".join(
             " ".join(
-                f"shared{i}" if size == shape[i] != 1 else f"{side}{k}_{i}"
+                f"shared{i}"
+                if i in shared_axes(aval.shape, shape) and size != 1
+                else f"{side}{k}_{i}"
                 for i, size in enumerate(aval.shape)
             )
             for k, aval in enumerate(avals)

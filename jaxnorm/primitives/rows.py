@@ -7,7 +7,7 @@ axes and no parameter is expanded over rows. common/ffi/call.h describes the cal
 import dataclasses
 import itertools
 import math
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +15,7 @@ import numpy as np
 from jax import Array
 from jax.core import max_dim, min_dim
 
+from ..reference.philox import Wide, strides_of
 from ..reference.rows import Rows, arithmetic_type
 from .call import Arrays, Call, Role, Shape, Signature, Slot
 
@@ -25,6 +26,7 @@ _MAX_SUMMARIES = 2
 _SUMMARY_SIZE = 8
 # Room for a column sum's parts: one for each block that a large GPU runs at once.
 _PART_VALUES = 7 << 18
+_LONG_ROW = 512
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,36 +38,71 @@ class _Folding:
         return tuple(math.prod(shape[axis] for axis in run) for run in self.runs)
 
 
-def _plan_folding(signature: Signature, call: Call, shapes: Mapping[str, Shape]) -> _Folding:
+def _plan_folding(
+    signature: Signature, call: Call, rows: Rows, shapes: Mapping[str, Shape]
+) -> _Folding:
     shape = shapes[call.operands[0]]
-    every = {**shapes, **{slot.name: slot.shape_in(shape) for slot in call.results}}
-    broadcasting = [s for name, s in every.items() if signature.roles[name] is Role.PARAM]
+    every = {name: own[: len(shape)] for name, own in shapes.items()}
+    every |= {slot.name: slot.shape_in(shape) for slot in call.results}
+    broadcasting = [own for name, own in every.items() if signature.roles[name] is Role.PARAM]
 
     def varying(axis: int) -> tuple[bool, ...]:
         return tuple(other[axis] != 1 for other in broadcasting)
 
-    leading = (axis for axis in range(-len(shape), call.axes[0]) if shape[axis] != 1)
-    runs = [tuple(run) for _, run in itertools.groupby(leading, varying)]
-    walkable = [run for run in runs if not any(varying(run[0]))]
-    if not walkable:
-        runs, walkable = [(), *runs], [()]
+    def kind(axis: int) -> Hashable:
+        if "key" not in shapes:
+            return varying(axis)
+        # A mask's numbering jumps between an axis and a sharded one inside it.
+        jumps = sum(rows.shards(inner) > 1 for inner in call.numbered if inner > axis)
+        return varying(axis), axis in call.numbered, jumps
 
-    def length(run: tuple[int, ...]) -> float:
+    def length(run: Sequence[int]) -> float:
         size = math.prod(shape[axis] for axis in run)
         return math.inf if jax.export.is_symbolic_dim(size) else size
 
-    row = tuple(range(call.axes[0], 0))
+    leading = (a for a in range(-len(shape), call.axes[0] if call.axes else 0) if shape[a] != 1)
+    runs = [tuple(run) for _, run in itertools.groupby(leading, kind)]
+    if call.axes:
+        row = tuple(range(call.axes[0], 0))
+    else:  # A pointwise operation takes as few axes as make a long row.
+        last = runs.pop() if runs else (-1,)
+        split = max((i for i in range(len(last)) if length(last[i:]) >= _LONG_ROW), default=0)
+        runs, row = [*runs, *filter(None, [last[:split]])], last[split:]
+
+    walkable = [run for run in runs if not any(varying(run[0]))]
+    if not walkable:
+        runs, walkable = [(), *runs], [()]
     return _Folding((*runs, row), runs.index(max(reversed(walkable), key=length)))
 
 
 def why_unfit(signature: Signature, call: Call, shapes: Mapping[str, Shape]) -> str:
     """Why the row engines cannot take a call; empty if they can."""
     shape = shapes[call.operands[0]]
-    if any(axis not in call.axes and shape[axis] != 1 for axis in range(call.axes[0], 0)):
+    between = range(call.axes[0], 0) if call.axes else ()
+    if any(axis not in call.axes and shape[axis] != 1 for axis in between):
         return "the normalised axes are not the last ones"
-    if len(_plan_folding(signature, call, shapes).runs) - 2 > _MAX_GROUP_AXES:
+    if (
+        len(_plan_folding(signature, call, Rows(shape, call.axes), shapes).runs) - 2
+        > _MAX_GROUP_AXES
+    ):
         return f"the parameters broadcast in more than {_MAX_GROUP_AXES + 1} runs of axes"
     return ""
+
+
+def _numbering(call: Call, rows: Rows, folding: _Folding, shape: Shape) -> Array:
+    """Where a shard's elements lie in the whole mask. common/dropout.h gives the order."""
+    whole = strides_of([rows.shape[axis] for axis in call.numbered])
+    strides, origin = dict(zip(call.numbered, whole, strict=True)), Wide.of(0)
+    for axis, stride in strides.items():
+        if rows.shards(axis) > 1:
+            origin = origin.plus(stride.times(rows.start(axis)))
+    *leading, row = folding.runs
+    walked = leading.pop(folding.walk_axis)
+    innermost = (
+        max((a for a in run if shape[a] != 1), default=0) for run in (row, walked, *leading[::-1])
+    )
+    numbers = [origin, *(strides.get(axis, Wide.of(0)) for axis in innermost)]
+    return jnp.array(numbers, jnp.uint32).reshape(*[1] * len(leading), 1, -1)
 
 
 def _workspace_size(shape: Shape, walk_axis: int, sums: int) -> int:
@@ -86,15 +123,20 @@ def launch(signature: Signature, call: Call, rows: Rows, operands: Arrays) -> Ar
     """The call's results, from its kernel. `call.operands` gives the operands' order."""
     first = operands[call.operands[0]]
     shape, real = first.shape, arithmetic_type(first.dtype)
-    folding = _plan_folding(signature, call, {name: a.shape for name, a in operands.items()})
+    folding = _plan_folding(signature, call, rows, {name: a.shape for name, a in operands.items()})
     row, walked = folding.runs[-1], folding.runs[folding.walk_axis]
 
     def folded(array: Array) -> Array:
+        if array.ndim > len(shape):  # A key's words take the row's place.
+            return array.reshape(*folding.fold(array.shape[:-1])[:-1], array.shape[-1])
         # A kernel takes one value for each column, or one for the whole row.
         if any(array.shape[axis] != 1 for axis in row):
             array = jnp.broadcast_to(array, (*array.shape[: row[0]], *shape[row[0] :]))
         return array.reshape(folding.fold(array.shape))
 
+    given = {name: folded(operands[name]) for name in call.operands}
+    if "key" in given:
+        given["numbering"] = _numbering(call, rows, folding, shape)
     # The kernel sums along the walked axis only. `fit` does the rest.
     sums = [slot for slot in call.results if signature.roles[slot.name] is Role.PARAM]
     written = [Slot(slot.name, real, walked) if slot in sums else slot for slot in call.results]
@@ -103,8 +145,8 @@ def launch(signature: Signature, call: Call, rows: Rows, operands: Arrays) -> Ar
     *results, _ = jax.ffi.ffi_call(
         signature.target, [*types, jax.ShapeDtypeStruct((workspace,), real)]
     )(
-        *(folded(operands[name]) for name in call.operands),
-        operands=",".join(call.operands),
+        *given.values(),
+        operands=",".join(given),
         results=",".join(slot.name for slot in written),
         walk_axis=np.int64(folding.walk_axis),
         **signature.attributes(call.options),

@@ -14,10 +14,14 @@ from .call import Call, Role, Shape, Signature
 from .rows import launch
 
 
+def shared_axes(shape: Shape, call_shape: Shape) -> list[int]:
+    return [i for i, full in enumerate(call_shape) if shape[i] == full]
+
+
 def spec_for(shape: Shape, call_shape: Shape, call_spec: PartitionSpec) -> PartitionSpec:
-    entries = (*call_spec, *[None] * (len(shape) - len(call_spec)))
-    shared = (size == full for size, full in zip(shape, call_shape, strict=True))
-    return PartitionSpec(*(e if both else None for e, both in zip(entries, shared, strict=True)))
+    entries = dict(enumerate(call_spec))
+    shared = shared_axes(shape, call_shape)
+    return PartitionSpec(*(entries.get(i) if i in shared else None for i in range(len(shape))))
 
 
 class ShardRows(Rows):
@@ -45,7 +49,6 @@ class ShardRows(Rows):
         return math.prod(self._mesh[name] for name in self._names[axis])
 
     def start(self, axis: int) -> Array | int:
-        """Where the shard begins on an axis."""
         if self.shards(axis) == 1:
             return 0
         return lax.axis_index(self._names[axis]) * -(-self.shape[axis] // self.shards(axis))
@@ -77,7 +80,7 @@ def run_on_shard(
     """`shapes` are those of the whole operands."""
     # Padding must add nothing to a parameter's gradient.
     operands = {
-        name: rows.fill_padding(array, (i for i, n in enumerate(shape) if n == rows.shape[i]))
+        name: rows.fill_padding(array, shared_axes(shape, rows.shape))
         for name, shape, array in zip(call.operands, shapes, arrays, strict=True)
     }
     # Sums are rounded after the collective, not before it.

@@ -6,6 +6,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from .activation import ACTIVATIONS, pull_back
+from .quantize import QuantizeOptions, quantize
 from .rows import Rows, widen
 
 
@@ -14,6 +15,7 @@ class NormOptions(NamedTuple):
     epsilon: float
     scale_offset: float
     activation: str | None
+    quantize: QuantizeOptions | None = None
 
 
 def _shrink_for(spread: Array) -> Array:
@@ -59,10 +61,13 @@ def forward(
     x: Array,
     scale: Array | None = None,
     bias: Array | None = None,
+    given_scale: Array | None = None,
 ) -> dict[str, Array]:
     normalised, stats = _standardize(rows, widen(x), options)
     y = ACTIVATIONS[options.activation](_affine(normalised, options, scale, bias))
-    return {"y": y, **stats}
+    return stats | (
+        quantize(rows, options.quantize, y, given_scale) if options.quantize else {"y": y}
+    )
 
 
 def backward(

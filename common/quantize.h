@@ -1,0 +1,43 @@
+// A result in int8 or float8: values = clip(round(y / scale), lowest, highest).
+#pragma once
+
+#include "common/row_layout.h"
+
+namespace jaxnorm {
+
+// The numbers are part of the FFI targets' attributes.
+enum class Rounding : int32_t { kEven, kAway };
+
+struct Quantization {
+  Buffer values;
+  Parameter given_scale;  // float32. When absent, each row gets its own,
+  Buffer row_scale;       // which is stored here if it is wanted.
+  Rounding rounding = Rounding::kEven;
+  float lowest = 0;
+  float highest = 0;
+
+  JAXNORM_INLINE explicit operator bool() const { return values || row_scale; }
+
+  // Never subnormal, so that a row of zeros or of tiny values has a finite reciprocal.
+  JAXNORM_INLINE float scale_for(float largest) const {
+    return greater(largest / highest, 0x1p-126f);
+  }
+
+  // What y is multiplied by. Everything then rounds to even: two more ulps move a tie away from 0.
+  template <typename Real>
+  JAXNORM_INLINE Real inverse_of(float scale) const {
+    return (rounding == Rounding::kAway ? 1 + 0x1p-22f : 1) / static_cast<Real>(scale);
+  }
+};
+
+// The largest |y|, or NaN if there is one.
+template <typename Real>
+struct Magnitude {
+  Real value = 0;
+
+  JAXNORM_INLINE friend Magnitude merge(Magnitude a, Magnitude b) {
+    return b.value > a.value || b.value != b.value ? b : a;
+  }
+};
+
+}  // namespace jaxnorm

@@ -1,0 +1,118 @@
+// gate * dropout(activation(x + bias)), forward and backward: dropout's whole work, and the load
+// and the emit of the fused residual norms.
+#pragma once
+
+#include "cuda/ops/mask.cuh"
+
+namespace jaxnorm::gpu {
+
+// What a kernel is compiled to handle. A part that it leaves out costs no registers.
+enum BranchPart : unsigned { kBias = 1, kGate = 2, kActivation = 4, kMask = 8, kGateGradient = 16 };
+inline constexpr unsigned kEveryPart = 31;
+// Models with layer norm usually have biases and dropout. Those with RMS norm have neither.
+inline constexpr unsigned kUsualLayerParts = kBias | kMask;
+
+inline unsigned parts_of(const Branch& branch) {
+  const Dropout& dropout = branch.dropout;
+  const bool scales = dropout.key || !dropout.upscale;
+  return (branch.bias ? kBias : 0) | (branch.gate ? kGate : 0) | (scales ? kMask : 0) |
+         (branch.activation != Activation::kNone ? kActivation : 0);
+}
+
+inline unsigned parts_of(const DropoutBackward& add) {
+  return parts_of(add.branch) | (add.sums[DropoutBackward::kDbias] ? kBias : 0) |
+         (add.sums[DropoutBackward::kDgate] ? kGateGradient : 0);
+}
+
+template <unsigned kParts, typename Walk>
+class BranchValue {
+  using Held = typename Walk::Held;
+  using Real = typename Walk::Real;
+
+ public:
+  JAXNORM_DEVICE BranchValue(const Walk& walk, const Branch& branch)
+      : activation_(branch.activation),
+        mask_(walk, branch.dropout),
+        bias_(kParts & kBias ? walk.columns(branch.bias) : Held{}),
+        gate_(kParts & kGate ? walk.columns(branch.gate, 1) : Held{}) {}
+
+  // Once for each row. Outside the row, zeros stay zeros.
+  JAXNORM_DEVICE Held operator()(Held x) {
+    if (kParts & kBias) unrolled<Held::kSize>([&](int i) { x[i] += bias_[i]; });
+    if (kParts & kActivation) {
+      Activations<Math<Real>>::with(activation_, [&](auto function) {
+        unrolled<Held::kSize>([&](int i) { x[i] = function.value(x[i]); });
+      });
+    }
+    if (kParts & kMask) {
+      mask_.next_row();
+      mask_.drop(x);
+    }
+    if (kParts & kGate) unrolled<Held::kSize>([&](int i) { x[i] *= gate_[i]; });
+    return x;
+  }
+
+  // What the caller has yet to multiply by, at best as it adds the residual.
+  JAXNORM_DEVICE Real factor() const { return kParts & kMask ? mask_.factor() : 1; }
+
+ private:
+  Activation activation_;
+  Mask<Real, Held::kSize / kPackSize> mask_;
+  Held bias_;
+  Held gate_;
+};
+
+// x is stream kX, and the column sums are numbered from kFirstSum.
+template <unsigned kParts, int kX, int kFirstSum, typename Walk>
+class BranchGradient {
+  using Held = typename Walk::Held;
+  using Real = typename Walk::Real;
+  static constexpr bool kReadsX = kParts & (kActivation | kGateGradient);
+
+ public:
+  JAXNORM_DEVICE BranchGradient(const Walk& walk, const DropoutBackward& add)
+      : add_(add),
+        mask_(walk, add.branch.dropout),
+        bias_(kReadsX ? walk.columns(add.branch.bias) : Held{}),
+        gate_(kParts & kGate ? walk.columns(add.branch.gate, 1) : Held{}) {}
+
+  // Once for each row, with the cotangent of the total.
+  JAXNORM_DEVICE void emit(const Walk& walk, Held d) {
+    if (kParts & kMask) {
+      unrolled<Held::kSize>([&](int i) { d[i] *= mask_.factor(); });
+      mask_.next_row();
+      mask_.drop(d);
+    }
+    if (kReadsX && (!(kParts & kGateGradient) || add_.branch.x)) {
+      Held z = walk.read(kX);
+      unrolled<Held::kSize>([&](int i) { z[i] += bias_[i]; });
+      const Activation activation =
+          kParts & kActivation ? add_.branch.activation : Activation::kNone;
+      // A dropped x may be NaN, so a zero cotangent selects and does not multiply.
+      Activations<Math<Real>>::with(activation, [&](auto function) {
+        unrolled<Held::kSize>([&](int i) {
+          if (kParts & kGateGradient) dgate_[i] += d[i] == 0 ? 0 : d[i] * function.value(z[i]);
+          if (kParts & kActivation) d[i] = d[i] == 0 ? 0 : function.pull_back(z[i], d[i]);
+        });
+      });
+    }
+    if (kParts & kGate) unrolled<Held::kSize>([&](int i) { d[i] *= gate_[i]; });
+    if (kParts & kBias) unrolled<Held::kSize>([&](int i) { dbias_[i] += d[i]; });
+    if (add_.dx) walk.write(add_.dx, d);
+  }
+
+  JAXNORM_DEVICE void store_sums(const Walk& walk) const {
+    if (kParts & kBias) walk.store_sum(kFirstSum + DropoutBackward::kDbias, dbias_);
+    if (kParts & kGateGradient) walk.store_sum(kFirstSum + DropoutBackward::kDgate, dgate_);
+  }
+
+ private:
+  const DropoutBackward& add_;
+  Mask<Real, Held::kSize / kPackSize> mask_;
+  Held bias_;
+  Held gate_;
+  Held dbias_{};
+  Held dgate_{};
+};
+
+}  // namespace jaxnorm::gpu

@@ -1,0 +1,91 @@
+// The dropout mask, for the columns that a thread holds.
+#pragma once
+
+#include "common/dropout.h"
+#include "common/philox.h"
+#include "cuda/engine/tile.cuh"
+
+namespace jaxnorm::gpu {
+
+template <typename Real, int kPacks>
+class Mask {
+  static_assert(kPackSize == kDrawSize);
+  static constexpr int kDrawStride = Tile<Real, kPacks>::kPackStride / kDrawSize;
+
+ public:
+  // Before the walk's first row.
+  template <typename Walk>
+  JAXNORM_DEVICE Mask(const Walk& walk, const Dropout& dropout)
+      : dropout_(dropout, walk.layout(), walk.group()),
+        index_step_(walk.step_increment() * dropout_.step_stride),
+        index_(dropout_.origin + walk.first_step() * dropout_.step_stride +
+               (dropout_.by_column ? walk.first_column() : 0) - index_step_) {}
+
+  JAXNORM_DEVICE Real factor() const { return dropout_.factor; }
+
+  // Once for each row.
+  JAXNORM_DEVICE void next_row() { index_ += index_step_; }
+
+  // Zeroes the current row's dropped values.
+  JAXNORM_DEVICE void drop(Values<Real, kPacks>& values) const {
+    if (dropout_.threshold == 0) return;
+    const bool usual =
+        dropout_.by_column && index_ % kDrawSize == 0 && dropout_.threshold <= 0xffff;
+    if (__builtin_expect(!usual, false)) {
+      const uint32_t kept = kept_bits();
+      unrolled<kPacks * kPackSize>([&](int i) { values[i] = kept >> i & 1 ? values[i] : 0; });
+      return;
+    }
+    // Opaque, or the key's twenty round keys would be kept in registers.
+    const uint32_t key0 = opaque(dropout_.key[0]), key1 = opaque(dropout_.key[1]);
+    unrolled<kPacks>([&](int p) {
+      const Draw draw = draw_at((index_ >> 3) + p * kDrawStride, key0, key1);
+      unrolled<kPackSize>([&](int e) {
+        // In the upper half of a word, the bits need no masking.
+        const uint32_t bits = e % 2 ? draw.words[e / 2] : draw.words[e / 2] << 16;
+        values.pack(p)[e] = bits >= dropout_.threshold << 16 ? values.pack(p)[e] : 0;
+      });
+    });
+  }
+
+ private:
+  struct Draw {
+    uint32_t words[4];
+  };
+
+  JAXNORM_DEVICE Draw draw_at(uint64_t number, uint32_t key0, uint32_t key1) const {
+    Draw draw{{static_cast<uint32_t>(number), static_cast<uint32_t>(number >> 32), dropout_.key[2],
+               dropout_.key[3]}};
+    philox(draw.words, key0, key1, [](uint32_t word, uint32_t factor) {
+      const uint64_t product = multiply_wide(word, factor);
+      return Product<uint32_t>{static_cast<uint32_t>(product >> 32),
+                               static_cast<uint32_t>(product)};
+    });
+    return draw;
+  }
+
+  // A bit for each element, when a pack straddles two draws or a whole row shares one.
+  JAXNORM_DEVICE uint32_t kept_bits() const {
+    const int phase = index_ & (kDrawSize - 1);
+    uint32_t kept = 0;
+#pragma unroll 1
+    for (int job = 0; job < 2 * kPacks; ++job) {
+      const int p = job / 2, later = job % 2;
+      const Draw draw = draw_at((index_ >> 3) + p * kDrawStride + later, opaque(dropout_.key[0]),
+                                opaque(dropout_.key[1]));
+      uint32_t bits = 0;
+      unrolled<kDrawSize>([&](int e) {
+        bits |= ((draw.words[e / 2] >> e % 2 * 16 & 0xffff) >= dropout_.threshold) << e;
+      });
+      if (!dropout_.by_column) return -(bits >> phase & 1);
+      kept |= (bits << later * kDrawSize >> phase & 0xff) << p * kPackSize;
+    }
+    return kept;
+  }
+
+  GroupDropout<Real> dropout_;
+  int64_t index_step_;
+  int64_t index_;  // Of the thread's first column in the current row.
+};
+
+}  // namespace jaxnorm::gpu

@@ -1,0 +1,77 @@
+// Layer norm and RMS norm, forward, of whatever an operation loads.
+#pragma once
+
+#include "cuda/engine/rows.cuh"
+#include "cuda/ops/norm_variant.cuh"
+#include "cuda/ops/quantizer.cuh"
+#include "cuda/ops/tile_moments.cuh"
+
+namespace jaxnorm::gpu {
+
+template <typename Variant, bool kQuantized>
+struct Normaliser {
+  using Types = typename Variant::Types;
+  using Real = typename Types::Real;
+  using Summaries = std::conditional_t<kQuantized, std::tuple<Moments<Real>, Magnitude<Real>>,
+                                       std::tuple<Moments<Real>>>;
+
+  NormForward norm;
+  Real epsilon;
+
+  explicit Normaliser(const NormForward& norm) : norm(norm), epsilon(norm.epsilon) {}
+
+  // `load()` gives the current row, with zeros outside it.
+  template <typename Walk, typename Load>
+  JAXNORM_DEVICE void normalise(Walk& walk, Load load) const {
+    using Held = typename Walk::Held;
+    const bool centered = Variant::centered(norm.centered);
+    const Held bias = Variant::kHasBias ? walk.columns(norm.affine.bias) : Held{};
+    const Held scale = scale_columns<Real>(walk, norm.affine);
+    const Count<Real> count(walk.tile_size());
+    const RowWriter<Real, 4> stats(walk, {norm.stats.mean.data, norm.stats.correction.data,
+                                          norm.stats.rstd.data, norm.variance.data});
+    const std::conditional_t<kQuantized, Quantizer<1, Walk>, Unused> quantizer(walk,
+                                                                               norm.quantization);
+
+    while (walk.next_row()) {
+      Held x = load();
+      Moments<Real> moments;
+      if (!walk.summarize(moments, [&] { return tile_moments(walk, x, centered, count); }))
+        continue;
+      const Real rstd = moments.rstd(epsilon);
+      stats.write(walk, {moments.mean, moments.correction, rstd, moments.variance()});
+      if (Variant::kGeneral && !kQuantized && !norm.y) continue;
+
+      const Real shift = -moments.correction * rstd;
+      Held y;
+      unrolled<Held::kSize>([&](int i) {
+        const Real normalised =
+            centered || Variant::kGeneral ? fma(x[i] - moments.mean, rstd, shift) : x[i] * rstd;
+        y[i] = fma(normalised, scale[i], bias[i]);
+      });
+      if (Variant::kGeneral && norm.affine.activation != Activation::kNone) {
+        Activations<Math<Real>>::with(norm.affine.activation, [&](auto function) {
+          unrolled<Held::kSize>([&](int i) { y[i] = function.value(y[i]); });
+        });
+      }
+      if constexpr (kQuantized) {
+        quantizer.emit(walk, y);
+      } else {
+        walk.write(norm.y, y);
+      }
+    }
+  }
+};
+
+// Calls `body.operator()<Variant, kQuantized>()`.
+template <typename Body>
+void with_normaliser(const NormForward& norm, std::initializer_list<Buffer> arrays, bool usual,
+                     Body body) {
+  with_norm_variant(norm, arrays, usual && (norm.y || norm.quantization),
+                    [&]<typename Variant>(Variant) {
+                      norm.quantization ? body.template operator()<Variant, true>()
+                                        : body.template operator()<Variant, false>();
+                    });
+}
+
+}  // namespace jaxnorm::gpu
