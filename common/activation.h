@@ -50,7 +50,7 @@ struct Activations {
     JAXNORM_INLINE static Value pull_back(Value z, Value cotangent) {
       // Where z² overflows, `bell` is 0 and meets z first, so that no 0 * inf is formed.
       const Value open = gate(z), bell = (open - open * open) * z;
-      return cotangent * (open + bell * kLinear + bell * z * z * (3 * kCubic));
+      return cotangent * ((open + bell * kLinear) + (bell * z) * (z * (3 * kCubic)));
     }
   };
 

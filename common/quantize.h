@@ -15,19 +15,17 @@ struct Quantization {
   Rounding rounding = Rounding::kEven;
   float lowest = 0;
   float highest = 0;
+  float share_of_highest = 0;  // 1 / highest.
 
   JAXNORM_INLINE explicit operator bool() const { return values || row_scale; }
 
   // Never subnormal, so that a row of zeros or of tiny values has a finite reciprocal.
   JAXNORM_INLINE float scale_for(float largest) const {
-    return greater(largest / highest, 0x1p-126f);
+    return greater(largest * share_of_highest, 0x1p-126f);
   }
 
-  // What y is multiplied by. Everything then rounds to even: two more ulps move a tie away from 0.
-  template <typename Real>
-  JAXNORM_INLINE Real inverse_of(float scale) const {
-    return (rounding == Rounding::kAway ? 1 + 0x1p-22f : 1) / static_cast<Real>(scale);
-  }
+  // A factor for y. Everything then rounds to even: two more ulps move a tie away from zero.
+  JAXNORM_INLINE float nudge() const { return rounding == Rounding::kAway ? 1 + 0x1p-22f : 1; }
 };
 
 // The largest |y|, or NaN if there is one.

@@ -17,7 +17,11 @@ every_case = each("case", CASES)
 
 
 def linearized(f):
-    return lambda *args: jax.linearize(f, *args)[1](*map(jnp.cos, args))
+    def both(*args):
+        results, push_forward = jax.linearize(f, *args)
+        return results, push_forward(*map(jnp.cos, args))
+
+    return both
 
 
 def pulled_back_for_many(f):

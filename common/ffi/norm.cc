@@ -25,6 +25,7 @@ Quantization read_quantization(Call& call) {
   quantization.rounding = call.choice("rounding", Rounding::kAway);
   quantization.lowest = call.attribute<double>("lowest");
   quantization.highest = call.attribute<double>("highest");
+  quantization.share_of_highest = 1 / quantization.highest;
   return quantization;
 }
 

@@ -32,7 +32,7 @@ void write_quantized(auto& walk, const Quantization& q, auto y_of) {
     walk.write_number(q.row_scale, scale);
   }
   if (!q.values) return;
-  const Real inverse = q.inverse_of<Real>(scale);
+  const Real inverse = q.nudge() / static_cast<Real>(scale);
   const Vector<Real> lowest = splat<Real>(q.lowest), highest = splat<Real>(q.highest);
   walk.for_tiles([&](Tile tile) {
     walk.write(q.values, tile, [=, y = y_of(tile)](auto at) {

@@ -128,7 +128,14 @@ JAXNORM_DEVICE Real max_or_nan(Real a, Real b) {
   return a > b || a != a ? a : b;
 }
 
-JAXNORM_DEVICE float min_or_nan(float a, float b) { return -max_or_nan(-a, -b); }
+JAXNORM_DEVICE float min_or_nan(float a, float b) {
+#if __CUDA_ARCH__ >= 800
+  asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+#else
+  return a < b || a != a ? a : b;
+#endif
+}
 
 // Quantised types: four values to a word, rounded to even and saturated.
 

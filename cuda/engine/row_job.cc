@@ -64,17 +64,14 @@ void assign_rows(WalkPlan& plan, const RowSchedule& schedule) {
   plan.lookahead = (plan.tiling.stages - 1) * plan.element_step;
 }
 
-Bursts plan_bursts(const WalkPlan& plan, int elements) {
-  Bursts bursts{{}, {}, std::numeric_limits<int64_t>::min()};
+Bursts plan_bursts(const WalkPlan& plan, uint32_t elements) {
   const int64_t lookahead = plan.lookahead + plan.element_step;
-  if (!plan.streams.vectorized || elements == 0 || lookahead + elements > plan.streams.elements)
-    return bursts;
-  bursts.last_offset = plan.streams.elements - lookahead - elements;
-  for (int s = 0; s < kMaxStreams; ++s) {
-    const Buffer& buffer = plan.streams.buffer[s];
-    if (!buffer) continue;
-    bursts.start[s] = buffer.as<char>() + lookahead * size_of(buffer.dtype);
-    bursts.bytes[s] = elements * size_of(buffer.dtype);
+  Bursts bursts{0, plan.streams.elements - lookahead - elements, {}};
+  if (!plan.streams.vectorized || elements == 0 || bursts.last_offset < 0) return bursts;
+  for (const Buffer& buffer : plan.streams.buffer) {
+    const int size = size_of(buffer.dtype);
+    if (buffer)
+      bursts.of[bursts.count++] = {buffer.as<char>() + lookahead * size, size, elements * size};
   }
   return bursts;
 }

@@ -54,6 +54,7 @@ class RowWalk {
     for (int ahead = 0; ahead < plan.tiling.stages - 1; ++ahead) {
       queue_.push(tile_, offset_ + ahead * plan.element_step, ahead < rows_left_);
     }
+    tile_.set_leads_bursts(threadIdx.x == 0 && plan.bursts.count > 0);
     if (kTiled && plan.tiling.join == Join::kCluster) mail_.open();
     advance(-1);
   }
@@ -83,9 +84,7 @@ class RowWalk {
     tile_.refresh();
     if (!any_lane(has_row())) return false;
     queue_.push(tile_, offset_ + plan_.lookahead, rows_left_ >= plan_.tiling.stages);
-    if (__builtin_expect(threadIdx.x == 0, false) && rows_left_ > plan_.tiling.stages &&
-        offset_ <= plan_.bursts.last_offset)
-      burst();
+    if (__builtin_expect(tile_.leads_bursts(), false)) burst();
     queue_.wait_for_oldest(tile_, plan_.tiling.stages);
     return true;
   }
@@ -105,6 +104,9 @@ class RowWalk {
   JAXNORM_DEVICE void fill_overhang(Held& values, Real filler) const {
     tile_.fill_overhang(values, filler);
   }
+
+  // Bit i says whether element i is inside the row.
+  JAXNORM_DEVICE uint32_t inside() const { return tile_.valid(); }
 
   // `value`, or `otherwise` if element i is in a dead pack. It costs one instruction for each pack.
   JAXNORM_DEVICE Real if_live(int i, Real value, Real otherwise = 0) const {
@@ -204,13 +206,15 @@ class RowWalk {
     return plan_.streams.vectorized ? row_ * plan_.layout.width & (kPackSize - 1) : 0;
   }
 
+  // A rolled loop: unrolled, it would become predicated instructions that every warp issues.
   JAXNORM_DEVICE void burst() const {
-    unrolled<kStreams>([&](int stream) {
-      const Buffer& buffer = plan_.streams.buffer[stream];
-      if (!plan_.streams.has<Types>(stream)) return;
-      const int bytes = Types::kUniform ? 2 : size_of(buffer.dtype);
-      prefetch_run(plan_.bursts.start[stream] + offset_ * bytes, plan_.bursts.bytes[stream]);
-    });
+    const Bursts& bursts = plan_.bursts;
+    if (rows_left_ <= plan_.tiling.stages || offset_ > bursts.last_offset) return;
+#pragma unroll 1
+    for (int i = 0; i < bursts.count; ++i) {
+      const Bursts::Stream& stream = bursts.of[i];
+      prefetch_run(stream.start + offset_ * stream.element_bytes, stream.bytes);
+    }
   }
 
   JAXNORM_DEVICE void advance(int rows) {

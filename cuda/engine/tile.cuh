@@ -46,7 +46,6 @@ class Tile {
       });
     }
     valid_ = pin(valid_);
-    flags_ = pin(flags_);
   }
 
   // Once in each row: keeps the tests of flags_ in the loop, where they take no registers.
@@ -57,6 +56,10 @@ class Tile {
   JAXNORM_DEVICE int64_t first_column() const { return begin_ + first_; }  // This thread's.
   JAXNORM_DEVICE uint32_t valid() const { return opaque(valid_); }  // A bit for each element.
   JAXNORM_DEVICE bool is_live(int pack) const { return has(kLive, pack); }
+
+  // The walk's own flag, kept here to save a register.
+  JAXNORM_DEVICE void set_leads_bursts(bool leads) { flags_ = pin(flags_ | leads << kLeadsBursts); }
+  JAXNORM_DEVICE bool leads_bursts() const { return has(kLeadsBursts, 0); }
 
   JAXNORM_DEVICE bool has_ragged() const { return flags_ >= 1u << kRagged; }
   JAXNORM_DEVICE uint32_t ragged_packs() const { return flags_ >> kRagged; }
@@ -128,7 +131,7 @@ class Tile {
  private:
   // Where a kind's bits, one for each pack, start in flags_. A live pack is stored whole, or else
   // is ragged: partial, or in a misaligned buffer.
-  enum Kind { kLive = 0, kWhole = 8, kRagged = 16 };
+  enum Kind { kLive = 0, kWhole = 8, kLeadsBursts = 15, kRagged = 16 };
   static constexpr uint32_t kEveryPack = (1u << kPacks) - 1;
 
   JAXNORM_DEVICE bool has(Kind kind, int pack) const { return flags_ & (1u << (kind + pack)); }

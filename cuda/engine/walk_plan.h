@@ -31,9 +31,15 @@ struct Streams {
 // Memory serves that better than the same bytes asked for thread by thread, by 6% of Hopper's
 // bandwidth.
 struct Bursts {
-  const char* start[kMaxStreams];  // For a block whose current row is at offset 0.
-  uint32_t bytes[kMaxStreams];
-  int64_t last_offset;  // Beyond this a burst would leave the buffers. Negative if there are none.
+  struct Stream {
+    const char* start;  // For a block whose current row is at offset 0.
+    int element_bytes;
+    uint32_t bytes;
+  };
+
+  int count;
+  int64_t last_offset;  // Beyond this, a burst would leave the buffers.
+  Stream of[kMaxStreams];
 };
 
 struct WalkPlan {

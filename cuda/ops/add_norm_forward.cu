@@ -21,9 +21,7 @@ struct AddNormForwardOp : Normaliser<Variant, kQuantized> {
     using Held = typename Walk::Held;
     BranchValue<kParts, Walk> branch(walk, add.branch);
     this->normalise(walk, [&] {
-      const Held value = branch(walk.read(kX));
-      Held total = walk.read(kResidual);
-      unrolled<Held::kSize>([&](int i) { total[i] = fma(value[i], branch.factor(), total[i]); });
+      const Held total = branch.add_to(walk.read(kResidual), walk.read(kX));
       if (add.total) walk.write(add.total, total);
       return walk.rounded(add.residual.dtype, total);
     });

@@ -36,24 +36,25 @@ class BranchValue {
         bias_(kParts & kBias ? walk.columns(branch.bias) : Held{}),
         gate_(kParts & kGate ? walk.columns(branch.gate, 1) : Held{}) {}
 
-  // Once for each row. Outside the row, zeros stay zeros.
-  JAXNORM_DEVICE Held operator()(Held x) {
+  // Once for each row: `total` plus the branch. Outside the row, zeros stay zeros.
+  JAXNORM_DEVICE Held add_to(Held total, Held x) {
     if (kParts & kBias) unrolled<Held::kSize>([&](int i) { x[i] += bias_[i]; });
     if (kParts & kActivation) {
       Activations<Math<Real>>::with(activation_, [&](auto function) {
         unrolled<Held::kSize>([&](int i) { x[i] = function.value(x[i]); });
       });
     }
+    if (kParts & kGate) unrolled<Held::kSize>([&](int i) { x[i] *= gate_[i]; });
     if (kParts & kMask) {
       mask_.next_row();
-      mask_.drop(x);
+      mask_.for_elements([&](int i, bool is_kept) {
+        if (is_kept) total[i] = fma(x[i], mask_.factor(), total[i]);
+      });
+    } else {
+      unrolled<Held::kSize>([&](int i) { total[i] += x[i]; });
     }
-    if (kParts & kGate) unrolled<Held::kSize>([&](int i) { x[i] *= gate_[i]; });
-    return x;
+    return total;
   }
-
-  // What the caller has yet to multiply by, at best as it adds the residual.
-  JAXNORM_DEVICE Real factor() const { return kParts & kMask ? mask_.factor() : 1; }
 
  private:
   Activation activation_;
@@ -67,6 +68,7 @@ template <unsigned kParts, int kX, int kFirstSum, typename Walk>
 class BranchGradient {
   using Held = typename Walk::Held;
   using Real = typename Walk::Real;
+  static_assert(kParts & kMask || !(kParts & kGateGradient));
   static constexpr bool kReadsX = kParts & (kActivation | kGateGradient);
 
  public:
@@ -78,25 +80,27 @@ class BranchGradient {
 
   // Once for each row, with the cotangent of the total.
   JAXNORM_DEVICE void emit(const Walk& walk, Held d) {
-    if (kParts & kMask) {
-      unrolled<Held::kSize>([&](int i) { d[i] *= mask_.factor(); });
-      mask_.next_row();
-      mask_.drop(d);
-    }
+    Held dgate{};
     if (kReadsX && (!(kParts & kGateGradient) || add_.branch.x)) {
       Held z = walk.read(kX);
       unrolled<Held::kSize>([&](int i) { z[i] += bias_[i]; });
       const Activation activation =
           kParts & kActivation ? add_.branch.activation : Activation::kNone;
-      // A dropped x may be NaN, so a zero cotangent selects and does not multiply.
       Activations<Math<Real>>::with(activation, [&](auto function) {
         unrolled<Held::kSize>([&](int i) {
-          if (kParts & kGateGradient) dgate_[i] += d[i] == 0 ? 0 : d[i] * function.value(z[i]);
-          if (kParts & kActivation) d[i] = d[i] == 0 ? 0 : function.pull_back(z[i], d[i]);
+          if (kParts & kGateGradient) dgate[i] = d[i] * function.value(z[i]);
+          d[i] = function.pull_back(z[i], d[i]);
         });
       });
     }
     if (kParts & kGate) unrolled<Held::kSize>([&](int i) { d[i] *= gate_[i]; });
+    if (kParts & kMask) {  // Last, because a dropped x may be NaN.
+      mask_.next_row();
+      mask_.for_elements([&](int i, bool is_kept) {
+        d[i] = is_kept ? d[i] * mask_.factor() : 0;
+        if (kParts & kGateGradient && is_kept) dgate_[i] = fma(dgate[i], mask_.factor(), dgate_[i]);
+      });
+    }
     if (kParts & kBias) unrolled<Held::kSize>([&](int i) { dbias_[i] += d[i]; });
     if (add_.dx) walk.write(add_.dx, d);
   }

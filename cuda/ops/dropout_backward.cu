@@ -40,7 +40,9 @@ void run(const DropoutBackward& add, Workspace workspace, Stream stream) {
                    .results = {&add.dx, 1},
                    .sums = add.sums,
                    .summaries = 0,
-                   .tuning = sums ? kBackwardTuning : kBusyForwardTuning};
+                   .tuning = sums           ? kBackwardTuning
+                             : add.branch.x ? kDropoutTuning
+                                            : kForwardTuning};
   with_types(
       {add.dtotal, add.branch.x, add.dx}, !(parts_of(add) & ~kActivatedParts),
       [&]<typename Types>(Types) {

@@ -26,11 +26,8 @@ struct DropoutForwardOp {
     using Held = typename Walk::Held;
     BranchValue<kParts, Walk> branch(walk, add.branch);
     while (walk.next_row()) {
-      const Held value = branch(walk.read(kX));
-      Held total = kStreams > 1 && (Types::kUniform || add.residual) ? walk.read(kResidual)
-                                                                     : Held::filled(-0.0);
-      unrolled<Held::kSize>([&](int i) { total[i] = fma(value[i], branch.factor(), total[i]); });
-      walk.write(add.total, total);
+      const bool adds = kStreams > 1 && (Types::kUniform || add.residual);
+      walk.write(add.total, branch.add_to(adds ? walk.read(kResidual) : Held{}, walk.read(kX)));
     }
   }
 };
@@ -46,7 +43,7 @@ void run(const DropoutForward& add, Workspace workspace, Stream stream) {
                    .results = {&add.total, 1},
                    .sums = {},
                    .summaries = 0,
-                   .tuning = kBusyForwardTuning};
+                   .tuning = kDropoutTuning};
   with_types(
       {add.branch.x, add.residual, add.total},
       !(parts_of(add.branch) & ~(add.residual ? kAddedParts : kAloneParts)),

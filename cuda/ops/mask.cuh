@@ -19,31 +19,29 @@ class Mask {
       : dropout_(dropout, walk.layout(), walk.group()),
         index_step_(walk.step_increment() * dropout_.step_stride),
         index_(dropout_.origin + walk.first_step() * dropout_.step_stride +
-               (dropout_.by_column ? walk.first_column() : 0) - index_step_) {}
+               (dropout_.by_column ? walk.first_column() : 0) - index_step_),
+        warp_key_{warp_max(dropout_.key[0]), warp_max(dropout_.key[1])},
+        is_usual_(dropout_.by_column && dropout_.threshold > 0 && dropout_.threshold <= 0xffff &&
+                  warp_key_[0] == dropout_.key[0] && warp_key_[1] == dropout_.key[1]) {}
 
   JAXNORM_DEVICE Real factor() const { return dropout_.factor; }
 
   // Once for each row.
   JAXNORM_DEVICE void next_row() { index_ += index_step_; }
 
-  // Zeroes the current row's dropped values.
-  JAXNORM_DEVICE void drop(Values<Real, kPacks>& values) const {
-    if (dropout_.threshold == 0) return;
-    const bool usual =
-        dropout_.by_column && index_ % kDrawSize == 0 && dropout_.threshold <= 0xffff;
-    if (__builtin_expect(!usual, false)) {
-      const uint32_t kept = kept_bits();
-      unrolled<kPacks * kPackSize>([&](int i) { values[i] = kept >> i & 1 ? values[i] : 0; });
-      return;
+  // Calls `body(i, is_kept)` for each element of the current row.
+  template <typename Body>
+  JAXNORM_DEVICE void for_elements(Body body) const {
+    if (__builtin_expect(!is_usual_ || index_ % kDrawSize != 0, false)) {
+      const uint32_t kept = dropout_.threshold == 0 ? ~0u : kept_bits();
+      return unrolled<kPacks * kPackSize>([&](int i) { body(i, kept >> i & 1); });
     }
-    // Opaque, or the key's twenty round keys would be kept in registers.
-    const uint32_t key0 = opaque(dropout_.key[0]), key1 = opaque(dropout_.key[1]);
     unrolled<kPacks>([&](int p) {
-      const Draw draw = draw_at((index_ >> 3) + p * kDrawStride, key0, key1);
+      const Draw draw = draw_at((index_ >> 3) + p * kDrawStride, warp_key_[0], warp_key_[1]);
       unrolled<kPackSize>([&](int e) {
         // In the upper half of a word, the bits need no masking.
         const uint32_t bits = e % 2 ? draw.words[e / 2] : draw.words[e / 2] << 16;
-        values.pack(p)[e] = bits >= dropout_.threshold << 16 ? values.pack(p)[e] : 0;
+        body(p * kPackSize + e, bits >= dropout_.threshold << 16);
       });
     });
   }
@@ -64,7 +62,7 @@ class Mask {
     return draw;
   }
 
-  // A bit for each element, when a pack straddles two draws or a whole row shares one.
+  // A bit for each element, also when a pack straddles two draws or a whole row shares one.
   JAXNORM_DEVICE uint32_t kept_bits() const {
     const int phase = index_ & (kDrawSize - 1);
     uint32_t kept = 0;
@@ -86,6 +84,9 @@ class Mask {
   GroupDropout<Real> dropout_;
   int64_t index_step_;
   int64_t index_;  // Of the thread's first column in the current row.
+  // As a result of the whole warp, the key and its round keys go in the warp's own registers.
+  uint32_t warp_key_[2];
+  bool is_usual_;
 };
 
 }  // namespace jaxnorm::gpu

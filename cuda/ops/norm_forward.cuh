@@ -42,11 +42,17 @@ struct Normaliser {
       stats.write(walk, {moments.mean, moments.correction, rstd, moments.variance()});
       if (Variant::kGeneral && !kQuantized && !norm.y) continue;
 
-      const Real shift = -moments.correction * rstd;
+      // A mean below the standard deviation loses nothing in `shift`, and so needs no subtraction.
+      Real mean = moments.mean;
+      if (centered && __builtin_expect(!(mean * mean < moments.shrunk_variance), false)) {
+        unrolled<Held::kSize>([&](int i) { x[i] -= mean; });
+        mean = 0;
+      }
+      const Real shift = -(mean + moments.correction) * rstd;
       Held y;
       unrolled<Held::kSize>([&](int i) {
         const Real normalised =
-            centered || Variant::kGeneral ? fma(x[i] - moments.mean, rstd, shift) : x[i] * rstd;
+            centered || Variant::kGeneral ? fma(x[i], rstd, shift) : x[i] * rstd;
         y[i] = fma(normalised, scale[i], bias[i]);
       });
       if (Variant::kGeneral && norm.affine.activation != Activation::kNone) {

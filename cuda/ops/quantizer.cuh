@@ -33,7 +33,7 @@ class Quantizer {
     }
     if (!q.values) return;
 
-    const Real inverse = q.inverse_of<Real>(scale);
+    const Real inverse = q.nudge() * Math<Real>::reciprocal(scale);
     float steps[Held::kSize];
     unrolled<Held::kSize>([&](int i) { steps[i] = y[i] * inverse; });
     if (q.given_scale || q.lowest > -q.highest) {  // A row's own scale keeps it within ±highest.

@@ -6,9 +6,9 @@
 
 namespace jaxnorm::gpu {
 
-// `x` is 0 outside the row. Its overhang may be overwritten.
+// `x` is 0 outside the row.
 template <typename Walk, typename Real, int kPacks>
-JAXNORM_DEVICE Moments<Real> tile_moments(Walk& walk, Values<Real, kPacks>& x, bool centered,
+JAXNORM_DEVICE Moments<Real> tile_moments(Walk& walk, const Values<Real, kPacks>& x, bool centered,
                                           const Count<Real>& count) {
   const auto power_sums = [&](auto term) {
     PowerSums<Real> chain[2] = {};  // Two chains halve the latency.
@@ -28,8 +28,8 @@ JAXNORM_DEVICE Moments<Real> tile_moments(Walk& walk, Values<Real, kPacks>& x, b
   return measure_moments(
       centered, count, power_sums([&](int i) { return x[i]; }),
       [&](Real shrink, Real pivot) {
-        walk.fill_overhang(x, shrink == 1 ? pivot : pivot * (1 / kShrink<Real>));
-        return power_sums([&](int i) { return fma(x[i], shrink, -walk.if_live(i, pivot)); });
+        const uint32_t inside = walk.inside();
+        return power_sums([&](int i) { return inside >> i & 1 ? fma(x[i], shrink, -pivot) : 0; });
       },
       [](bool in_doubt) { return any_lane(in_doubt); });
 }

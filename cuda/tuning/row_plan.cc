@@ -49,7 +49,8 @@ int largest_team(const RowWork& work, int packs, int shared_bytes, int warp_size
 int longest_walk(const RowLayout& layout, const RowTiling& tiling, const RowTuning& tuning) {
   const bool alone = tiling.block_threads > kMaxBlockThreads / 2;
   if (tiling.join == Join::kCluster || layout.width % kPackSize != 0) return tuning.costly_walk;
-  const bool uneven = alone || layout.groups > 1 || layout.width % tiling.tile_width() != 0;
+  const bool uneven = alone || layout.groups > 1 ||
+                      8 * layout.width < 7 * int64_t{tiling.tiles} * tiling.tile_width();
   return uneven ? tuning.uneven_walk : tuning.plain_walk;
 }
 
@@ -105,9 +106,8 @@ RowTiling plan_tiling(const RowWork& work, const RowTuning& tuning, const Device
       tiling.team > warp ? tiling.team
                          : std::max(warp, forced_or(forced.block_threads, tuning.block_threads));
   const int stage_bytes = tiling.packs * kPackSize * work.stream_bytes;
-  // A burst lengthens one warp's path through the row, which these cannot afford.
   const bool is_latency_bound = is_ragged || tiling.join == Join::kCluster;
-  tiling.bursts = forced_or(forced.bursts, is_latency_bound ? 1 : 2) == 2;
+  tiling.bursts = forced_or(forced.bursts, tuning.bursts && !is_latency_bound ? 2 : 1) == 2;
   const bool deep = !tiling.bursts || stage_bytes < tuning.prefetch_bytes;
   const int wanted_stages = forced_or(forced.stages, deep ? kMaxStages : kMinStages);
   const int fitting_stages = shared_bytes / kMaxBlockThreads / stage_bytes;

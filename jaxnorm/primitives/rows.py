@@ -12,7 +12,7 @@ from collections.abc import Hashable, Mapping, Sequence
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from jax.core import max_dim, min_dim
 
 from ..reference.philox import Wide, strides_of
@@ -102,7 +102,9 @@ def _numbering(call: Call, rows: Rows, folding: _Folding, shape: Shape) -> Array
         max((a for a in run if shape[a] != 1), default=0) for run in (row, walked, *leading[::-1])
     )
     numbers = [origin, *(strides.get(axis, Wide.of(0)) for axis in innermost)]
-    return jnp.array(numbers, jnp.uint32).reshape(*[1] * len(leading), 1, -1)
+    # From scalars: custom_partitioning refuses a program with an array constant.
+    words = [lax.broadcast(word, (1,)) for number in numbers for word in number]
+    return lax.concatenate(words, 0).reshape(*[1] * len(leading), 1, -1)
 
 
 def _workspace_size(shape: Shape, walk_axis: int, sums: int) -> int:
