@@ -17,7 +17,9 @@ execute_process(
   COMMAND ${Python_EXECUTABLE} -c "import jaxlib; print(jaxlib.__path__[0])"
   OUTPUT_VARIABLE jaxlib_dir OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
 
-add_library(jaxnorm_ffi OBJECT common/ffi/call.cc common/ffi/dropout.cc common/ffi/norm.cc)
+set(ffi_sources call.cc row_call.cc columns.cc dropout.cc norm.cc softmax.cc)
+list(TRANSFORM ffi_sources PREPEND common/ffi/)
+add_library(jaxnorm_ffi OBJECT ${ffi_sources})
 target_include_directories(jaxnorm_ffi SYSTEM PUBLIC ${jaxlib_dir}/include)
 
 # A back end's Python module. It exports only its entry point, so that it cannot clash with another
@@ -36,8 +38,9 @@ function(jaxnorm_module name)
 endfunction()
 
 # Both back ends have a file of each of these names in ops/.
-set(operations norm_forward norm_backward add_norm_forward add_norm_backward dropout_forward
-    dropout_backward)
+foreach(operation norm add_norm dropout softmax cross_entropy column_norm inner_softmax)
+  list(APPEND operations ${operation}_forward ${operation}_backward)
+endforeach()
 
 add_subdirectory(cpu)
 

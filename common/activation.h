@@ -81,7 +81,7 @@ struct Activations {
   }
 
  private:
-  static constexpr Real kLog2E = 1.4426950408889634;
+  static constexpr Real kLog2E = jaxnorm::kLog2E<Real>;
 
   JAXNORM_INLINE static Value sigmoid_of_log2(Value t) {
     return Math::reciprocal(Math::exp2(-t) + 1);

@@ -137,4 +137,47 @@ JAXNORM_INLINE Moments<Real> measure_moments(bool centered, const Count<Real>& c
   return moments;
 }
 
+// The same, where a second reading is dear. It sums about the mean of four of the values, which
+// costs at most 2.3 bits unless that is two standard deviations off, as it is once in 15,000 runs.
+template <typename Real>
+class MomentsSearch {
+ public:
+  static constexpr int kMaxAttempts = 3;
+  static constexpr int kSamples = 4;
+
+  // The next sums are to be of value * shrink - pivot.
+  Real pivot = 0;
+  Real shrink = 1;
+  Moments<Real> moments;
+
+  // Where a sample lies among `count` values: far apart, and not all on an image's border.
+  JAXNORM_INLINE static int64_t place_of(int index, int64_t count) {
+    return count * (61 * index + 37) / 257;
+  }
+
+  JAXNORM_INLINE void start(const Real (&samples)[kSamples]) {
+    pivot = ((samples[0] + samples[1]) + (samples[2] + samples[3])) / 4;  // Exact for a constant.
+  }
+
+  // Returns whether `moments` is final.
+  JAXNORM_INLINE bool take(PowerSums<Real> sums, const Count<Real>& count, bool centered) {
+    if (settled_) return true;
+    const Real offset = centered ? sums.values / count : 0;
+    const Real variance = sums.squares / count - offset * offset;
+    moments = Moments<Real>::about(pivot, offset, variance, count.value, shrink);
+    if (is_finite(variance)) {
+      settled_ = offset == 0 || offset * offset < 4 * variance;
+      pivot += offset;
+    } else {
+      settled_ = shrink != 1;
+      shrink = kShrink<Real>;
+      pivot = 0;
+    }
+    return settled_;
+  }
+
+ private:
+  bool settled_ = false;
+};
+
 }  // namespace jaxnorm

@@ -18,6 +18,9 @@
 
 namespace jaxnorm {
 
+template <typename Real>
+inline constexpr Real kLog2E = 1.4426950408889634;
+
 template <typename To, typename From>
 JAXNORM_INLINE To bits_as(From from) {
   static_assert(sizeof(To) == sizeof(From));

@@ -64,14 +64,14 @@ struct PartialSums {
 };
 
 // Sets `places` to where each sum's parts go, and returns what is then left to add.
-inline PartialSums place_sums(const RowLayout& layout, std::span<const Buffer> sums, int64_t parts,
-                              Workspace& workspace, void* (&places)[kMaxSums]) {
-  PartialSums left{{}, layout.groups, parts, layout.width, 0, {}, {}};
+inline PartialSums place_sums(int64_t groups, int64_t width, std::span<const Buffer> sums,
+                              int64_t parts, Workspace& workspace, void* (&places)[kMaxSums]) {
+  PartialSums left{{}, groups, parts, width, 0, {}, {}};
   for (size_t index = 0; index < sums.size(); ++index) {
     places[index] = sums[index].data;
     if (!sums[index] || parts == 1) continue;
     left.dtype = sums[index].dtype;
-    places[index] = workspace.take(layout.groups * parts * layout.width * size_of(left.dtype));
+    places[index] = workspace.take(groups * parts * width * size_of(left.dtype));
     left.partial[left.count] = places[index];
     left.total[left.count++] = sums[index].data;
   }

@@ -1,4 +1,5 @@
-jaxnorm_module(_cpu module.cc core/isa.cc core/threads.cc engine/row_job.cc)
+jaxnorm_module(_cpu module.cc core/isa.cc core/threads.cc engine/column_job.cc engine/row_job.cc
+               engine/sum_parts.cc)
 
 list(TRANSFORM operations REPLACE "(.+)" "ops/\\1.cc" OUTPUT_VARIABLE vector_sources)
 list(APPEND vector_sources core/convert.cc core/random.cc)

@@ -10,11 +10,15 @@ __path__ = pkgutil.extend_path(__path__, __name__)
 
 from ._native import export_checks
 from .add_norm import add_layer_norm, add_rms_norm
+from .channel_norm import batch_norm, group_norm, instance_norm
+from .cross_entropy import cross_entropy
 from .dropout import bias_act_dropout, dropout, dropout_add, dropout_mask
 from .explain import explain
+from .moments import mean, std, var, var_mean
 from .norm import layer_norm, rms_norm
 from .quantize import Quantize, Quantized
-from .stats import Stats
+from .softmax import log_softmax, softmax
+from .stats import Stats, update_running_stats
 
 __version__ = "0.1.0"
 
@@ -24,12 +28,23 @@ __all__ = [
     "Stats",
     "add_layer_norm",
     "add_rms_norm",
+    "batch_norm",
     "bias_act_dropout",
+    "cross_entropy",
     "dropout",
     "dropout_add",
     "dropout_mask",
     "explain",
     "export_checks",
+    "group_norm",
+    "instance_norm",
     "layer_norm",
+    "log_softmax",
+    "mean",
     "rms_norm",
+    "softmax",
+    "std",
+    "update_running_stats",
+    "var",
+    "var_mean",
 ]

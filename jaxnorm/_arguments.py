@@ -52,6 +52,20 @@ def number(name: str, value: Any, lowest: float = -math.inf, highest: float = ma
     return value
 
 
+def soft_cap(value: Any) -> float | None:
+    cap = None if value is None else number("soft_cap", value)
+    if cap is not None and cap <= 0:
+        raise ValueError(f"soft_cap must be above 0, or None, not {cap}")
+    return cap
+
+
+def integer(name: str, value: Any) -> int:
+    try:
+        return operator.index(value)
+    except TypeError:
+        raise TypeError(f"{name} must be an int, not {value!r}") from None
+
+
 def integers(name: str, value: Axis) -> tuple[int, ...]:
     if type(value) is int:
         return (value,)
@@ -172,8 +186,12 @@ def parameter(name: str, value: ArrayLike | None, x: Array, axes: tuple[int, ...
     own_shape = tuple(x.shape[axis] for axis in axes)
     if array.shape == own_shape:
         return lax.expand_dims(array, [i for i in range(x.ndim) if i - x.ndim not in axes])
+    return at_rank_of(name, array, x, f"have the shape {own_shape} or " if axes else "")
+
+
+def at_rank_of(name: str, array: Array, x: Array, either: str = "") -> Array:
+    """An array that broadcasts against `x`. `either` describes what else would have fitted."""
     if not broadcasts_to(array.shape, x.shape):
-        either = f"have the shape {own_shape} or " if axes else ""
         raise ValueError(
             f"{name} has the shape {array.shape}, but must {either}broadcast to x's shape {x.shape}"
         )

@@ -17,6 +17,7 @@ from .norm import bind_norm
 from .primitives import add_norm as primitives
 from .primitives.call import Call, Slot
 from .primitives.dropout import dropout_add
+from .primitives.rows import are_last
 from .quantize import Quantize
 from .reference.dropout import AddNormOptions
 from .reference.rows import arithmetic_type
@@ -167,10 +168,12 @@ def _bind(
     )
     dropout = masking.options(x.shape)
 
-    # One kernel has one arithmetic, and draws for all of a row's values or for none.
+    # One kernel works on rows, has one arithmetic, and draws for all of a row's values or for none.
     one_arithmetic = arithmetic_type(residual.dtype) == arithmetic_type(x.dtype)
     one_numbering = len({axis in dropout.numbered for axis in axes if x.shape[axis] != 1}) < 2
-    if not (one_arithmetic and (one_numbering or randomness.key is None)):
+    if not (
+        one_arithmetic and are_last(axes, x.shape) and (one_numbering or randomness.key is None)
+    ):
         total = bind_dropout(
             x,
             residual,

@@ -1,9 +1,15 @@
-"""The statistics that the norms return."""
+"""The statistics that the norms return, and their running averages."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import jax
+import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
+
+from . import _arguments as check
+from .reference.rows import arithmetic_type
 
 
 class Stats(NamedTuple):
@@ -18,3 +24,60 @@ class Stats(NamedTuple):
     mean: Array | None
     var: Array
     size: ArrayLike | None = None
+
+
+def update_running_stats(
+    running: Stats,
+    batch: Stats,
+    *,
+    momentum: ArrayLike = 0.99,
+    unbiased: bool = False,
+    implementation: check.Implementation = None,
+) -> Stats:
+    """`momentum * running + (1 - momentum) * batch`, with `running`'s types and `size`.
+
+    An empty batch leaves `running` as it is.
+
+    Args:
+        running: The averages so far, usually `(channels,)`.
+        batch: From `batch_norm`, or from `instance_norm`, whose samples are averaged.
+        momentum: A number in [0, 1], or a traced scalar. PyTorch's is one minus this.
+        unbiased: Whether to multiply the batch's variance by `size / (size - 1)` first.
+        implementation: Accepted, as everywhere. These few numbers always take plain JAX.
+
+    >>> running, batch = (jaxnorm.Stats(jnp.full(1, v), jnp.full(1, v)) for v in (1.0, 5.0))
+    >>> jaxnorm.update_running_stats(running, batch, momentum=0.75).mean.tolist()
+    [2.0]
+    """
+    check.chosen_implementation(implementation)
+    for name, stats in (("running", running), ("batch", batch)):
+        if not isinstance(stats, Stats):
+            raise TypeError(f"{name} must be a jaxnorm.Stats, not {type(stats).__name__}")
+    if (running.mean is None) != (batch.mean is None):
+        raise ValueError("running and batch must both have a mean, or both have none")
+    if check.flag("unbiased", unbiased) and batch.size is None:
+        raise ValueError("unbiased=True needs batch.size, which is None")
+    if np.shape(momentum):
+        raise ValueError(f"momentum must be a scalar, not of shape {np.shape(momentum)}")
+    if not isinstance(momentum, jax.core.Tracer):
+        momentum = check.number("momentum", momentum, 0, 1)
+
+    def update(name: str, old: Any, new: Any) -> Array:
+        old, new = check.floats(f"running.{name}", old), check.floats(f"batch.{name}", new)
+        samples = new.ndim - old.ndim
+        if samples < 0 or new.shape[samples:] != old.shape:
+            raise ValueError(
+                f"batch.{name} has the shape {new.shape}, but must end in running's {old.shape}"
+            )
+        if 0 in new.shape:
+            return old
+        real = max(map(arithmetic_type, (old.dtype, new.dtype)))
+        size = jnp.asarray(1 if batch.size is None else batch.size).astype(real)
+        new = new.astype(real).mean(tuple(range(samples)))
+        if unbiased and name == "var":
+            new *= jnp.maximum(size, 1) / jnp.maximum(size - 1, 1)
+        kept, taken = (jnp.asarray(weight).astype(real) for weight in (momentum, 1 - momentum))
+        return jnp.where(size > 0, (kept * old.astype(real) + taken * new).astype(old.dtype), old)
+
+    mean = None if running.mean is None else update("mean", running.mean, batch.mean)
+    return Stats(mean, update("var", running.var, batch.var), running.size)

@@ -22,6 +22,7 @@ class Case:
     textbook: Callable
     # One string for each argument: the axes of (b)atch, (t)ime and (w)idth that it has, or 1.
     layouts: tuple[str, ...]
+    reduced: str = "w"  # The axes along which values share statistics.
 
     def __str__(self):
         return self.name
@@ -77,6 +78,86 @@ def _textbook_add_layer_norm(x, residual, x_bias, gate, scale):
     return _standardize(total)[0] * scale[None, None], total
 
 
+def _where(x):
+    return jnp.arange(x.shape[-1])[None] % 3 != 1
+
+
+def _softmax(x, bias, **keywords):
+    return (jaxnorm.softmax(x, where=_where(x), bias=bias, scale=0.7, causal=True, **keywords),)
+
+
+def _textbook_softmax(x, bias):
+    kept = np.tri(*x.shape[-2:], dtype=bool) & _where(x)
+    return (jax.nn.softmax(jnp.where(kept[None], 0.7 * x + bias, -1e9)),)
+
+
+def _labels(x):
+    return jnp.broadcast_to(jnp.arange(x.shape[1]) % 4 - 1, x.shape[:2])
+
+
+def _cross_entropy(x, **keywords):
+    return jaxnorm.cross_entropy(
+        x,
+        _labels(x),
+        label_smoothing=0.2,
+        ignore_index=-1,
+        soft_cap=3.0,
+        return_logsumexp=True,
+        **keywords,
+    )
+
+
+def _textbook_cross_entropy(x):
+    z, labels = 3 * jnp.tanh(x / 3), _labels(x)
+    targets = 0.8 * jax.nn.one_hot(labels, x.shape[-1], dtype=x.dtype) + 0.2 / x.shape[-1]
+    return jnp.where(labels < 0, 0, -(targets * jax.nn.log_softmax(z)).sum(-1)), jax.nn.logsumexp(
+        z, -1
+    )
+
+
+def _over(x, axes):
+    mean = x.mean(axes, keepdims=True)
+    var = ((x - mean) ** 2).mean(axes, keepdims=True)
+    return (x - mean) / jnp.sqrt(var + 0.1), mean.squeeze(axes), var.squeeze(axes)
+
+
+def _with_stats(function, **options):
+    def ours(x, scale, bias, shortcut=None, **keywords):
+        y, stats = function(
+            x,
+            scale,
+            bias,
+            shortcut=shortcut,
+            epsilon=0.1,
+            activation="silu",
+            return_stats=True,
+            **options,
+            **keywords,
+        )
+        return y, stats.mean, stats.var
+
+    return ours
+
+
+def _textbook_group_norm(x, scale, bias):
+    normalised, *stats = _over(x.reshape(*x.shape[:2], 2, -1), (1, 3))
+    return jax.nn.silu(normalised.reshape(x.shape) * scale[:, None] + bias[None, None]), *stats
+
+
+def _textbook_batch_norm(x, scale, bias, shortcut):
+    normalised, *stats = _over(x, (0, 1))
+    return jax.nn.silu(normalised * scale[None, None] + bias[None, None] + shortcut), *stats
+
+
+def _with_given_stats(x, scale, mean, root, **keywords):
+    stats = jaxnorm.Stats(mean, root**2)
+    return (jaxnorm.instance_norm(x, scale, stats=stats, epsilon=0.1, scale_offset=1, **keywords),)
+
+
+def _textbook_with_given_stats(x, scale, mean, root):
+    return ((x - mean[None, None]) / jnp.sqrt(root**2 + 0.1)[None, None] * (1 + scale[:, None]),)
+
+
 CASES = [
     Case("layer_norm", _layer_norm, _textbook_layer_norm, ("btw", "b1w", "w")),
     Case(
@@ -108,6 +189,55 @@ CASES = [
         lambda x, bias: (_dropped(jax.nn.gelu(x + bias[None, None])),),
         ("btw", "w"),
     ),
+    Case("softmax", _softmax, _textbook_softmax, ("btw", "b1w")),
+    Case(
+        "log_softmax",
+        lambda x, bias, scale, **k: (
+            jaxnorm.log_softmax(x, bias=bias, scale=scale[0], soft_cap=2.0, **k),
+        ),
+        lambda x, bias, scale: (
+            jax.nn.log_softmax(2 * jnp.tanh(x * scale[0] / 2) + bias[None, None]),
+        ),
+        ("btw", "w", "1"),
+    ),
+    Case("cross_entropy", _cross_entropy, _textbook_cross_entropy, ("btw",)),
+    Case(
+        "group_norm",
+        _with_stats(jaxnorm.group_norm, num_groups=2),
+        _textbook_group_norm,
+        ("btw", "bw", "w"),
+        "tw",
+    ),
+    Case(
+        "batch_norm",
+        _with_stats(jaxnorm.batch_norm),
+        _textbook_batch_norm,
+        ("btw", "w", "w", "btw"),
+        "bt",
+    ),
+    Case("given_stats", _with_given_stats, _textbook_with_given_stats, ("btw", "bw", "w", "w"), ""),
+    Case(
+        "var_mean",
+        lambda x, **k: jaxnorm.var_mean(x, 1, ddof=0.5, **k),
+        lambda x: (x.var(1) * x.shape[1] / (x.shape[1] - 0.5), x.mean(1)),
+        ("btw",),
+        "t",
+    ),
+    Case("std", lambda x, **k: (jaxnorm.std(x, -1, **k),), lambda x: (x.std(-1),), ("btw",)),
+    Case(
+        "inner_layer_norm",
+        lambda x, scale, **k: (jaxnorm.layer_norm(x, scale, axis=1, epsilon=0.1, **k),),
+        lambda x, scale: (_over(x, 1)[0] * scale[None, :, None],),
+        ("btw", "t"),
+        "t",
+    ),
+    Case(
+        "inner_softmax",
+        lambda x, **k: (jaxnorm.softmax(x, 1, **k),),
+        lambda x: (jax.nn.softmax(x, 1),),
+        ("btw",),
+        "t",
+    ),
 ]
 
 
@@ -136,7 +266,7 @@ def scanned(function):
     def twice(x, *rest):
         def step(x, _):
             y = function(x, *rest)[0]
-            return x + (y if y.ndim == x.ndim else y[..., None]), None
+            return x + (y if y.ndim == x.ndim else y.mean(1)[:, None, None]), None
 
         return (jax.lax.scan(step, x, length=2)[0],)
 

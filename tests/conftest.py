@@ -11,7 +11,9 @@ jax.config.update("jax_num_cpu_devices", 8)
 jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_numpy_dtype_promotion", "strict")
 
-pytest.register_assert_rewrite("harness", "oracle_norm", "oracle_dropout")
+pytest.register_assert_rewrite(
+    "harness", "oracle_norm", "oracle_dropout", "oracle_softmax", "oracle_channels"
+)
 
 from harness import BACKENDS, KERNEL_BACKENDS  # noqa: E402
 

@@ -67,11 +67,22 @@ def test_derivatives_in_plain_jax_are_listed(kernels):
 
 
 def test_native_says_why_it_cannot(kernels):
-    assert "not the last" in jaxnorm.explain(jaxnorm.layer_norm, X, axis=0)[0].reason
+    x, scale = jnp.ones((2,) * 9), jnp.ones((2, 1) * 4 + (2,))
+    assert "runs of axes" in jaxnorm.explain(jaxnorm.layer_norm, x, scale)[0].reason
     with pytest.raises(
-        ValueError, match=r'"native" finds no kernel for layer_norm: .* not the last'
+        ValueError, match=r'"native" finds no kernel for layer_norm: .* runs of axes'
     ):
-        jaxnorm.layer_norm(X, axis=0, implementation="native")
+        jaxnorm.layer_norm(x, scale, implementation="native")
+
+
+@each("function", [jaxnorm.layer_norm, jaxnorm.softmax])
+def test_a_transpose_is_named(kernels, function):
+    def route(axis):
+        (row,) = jaxnorm.explain(function, normal((2, 3, 4, 5)), axis=axis)
+        return row.implementation, row.reason
+
+    assert route((1, 2)) == route(0) == (kernels.name, "")
+    assert route((0, 2)) == (kernels.name, "through a transpose")
 
 
 def test_the_environment_decides_only_when_the_caller_does_not(kernels, monkeypatch):

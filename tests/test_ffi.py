@@ -54,7 +54,10 @@ def spoilt(call):
     for side, buffers in (("operands", call.operands), ("results", call.results[:-1])):
         for index, buffer in enumerate(buffers):
             yield call.with_buffer(side, index, dtype=jnp.int16)
-            yield call.with_buffer(side, index, shape=(*buffer.shape[:-1], buffer.shape[-1] + 3))
+            if (side, index) != ("operands", 0):  # That one gives the call its shape.
+                yield call.with_buffer(
+                    side, index, shape=(*buffer.shape[:-1], buffer.shape[-1] + 3)
+                )
         yield call.with_buffer(side, len(buffers) - 1, shape=(buffers[-1].size,))
         names = call.attributes[side]
         yield call.with_attribute(side, names + ",more")
@@ -62,7 +65,9 @@ def spoilt(call):
         yield call.with_attribute(side, "unknown" + names)
     yield call.with_buffer("operands", 0, shape=(0, *call.operands[0].shape[1:]))
     yield call.with_buffer("results", -1, dtype=jnp.uint8)
-    for wrong in (np.int64(-1), np.int64(7), np.float32(0), None):
+    for wrong in (np.int64(-1), np.int64(7), np.float32(0), None) * (
+        "walk_axis" in call.attributes
+    ):
         yield call.with_attribute("walk_axis", wrong)
     for name in {"activation", "x_activation"} & set(call.attributes):
         yield call.with_attribute(name, np.int64(5))

@@ -85,7 +85,7 @@ Call::Call(ffi::RemainingArgs operands, ffi::RemainingRets results, ffi::Diction
 
   shape_ = operands_.entry[0].shape;
   real_ = operands_.entry[0].type == ffi::F64 ? Dtype::kFloat64 : Dtype::kFloat32;
-  describe_layout();
+  require(std::ranges::find(shape_, 0) == shape_.end(), operands_.entry[0].name, "is empty");
 
   const ffi::AnyBuffer workspace = *array(results.get<ffi::AnyBuffer>(results.size() - 1));
   require(dtype_of(workspace.element_type()) == real_, "the workspace",
@@ -93,82 +93,9 @@ Call::Call(ffi::RemainingArgs operands, ffi::RemainingRets results, ffi::Diction
   workspace_ = Workspace(workspace.untyped_data(), workspace.size_bytes());
 }
 
-void Call::describe_layout() {
-  const std::string_view first = operands_.entry[0].name;
-  const size_t rank = shape_.size();
-  require(rank >= 2 && rank - 2 <= kMaxGroupAxes, first, "has too few or too many axes");
-  require(std::ranges::find(shape_, 0) == shape_.end(), first, "is empty");
-  walk_axis_ = attribute<int64_t>("walk_axis");
-  require(walk_axis_ < rank - 1, "walk_axis", "is out of range");
-
-  layout_.width = shape_.back();
-  layout_.steps = shape_[walk_axis_];
-  layout_.step_stride = 1;
-  for (size_t axis = rank - 1; axis-- > 0;) {
-    if (axis > walk_axis_) layout_.step_stride *= shape_[axis];
-    if (axis == walk_axis_) continue;
-    layout_.group_size[layout_.group_axes++] = shape_[axis];
-    layout_.groups *= shape_[axis];
-  }
-  layout_.first_row = group_strides(shape_, 1);
-}
-
-GroupStrides Call::group_strides(Shape shape, int64_t row_length) const {
-  GroupStrides strides;
-  int64_t stride = row_length;
-  int group_axis = 0;
-  for (size_t axis = shape.size() - 1; axis-- > 0;) {
-    if (axis != walk_axis_) strides.of_axis[group_axis++] = shape[axis] == 1 ? 0 : stride;
-    stride *= shape[axis];
-  }
-  return strides;
-}
-
 Dtypes Call::floats() const {
   if (real_ == Dtype::kFloat64) return {Dtype::kFloat64};
   return {Dtype::kFloat16, Dtype::kBfloat16, Dtype::kFloat32};
-}
-
-Buffer Call::operand(std::string_view name, Extent extent, Dtypes dtypes) {
-  return checked(operands_.take(name), extent, dtypes);
-}
-
-Buffer Call::result(std::string_view name, Extent extent, Dtypes dtypes) {
-  return checked(results_.take(name), extent, dtypes);
-}
-
-Parameter Call::parameter(std::string_view name, Dtypes dtypes) {
-  const Entry* entry = operands_.take(name);
-  if (!entry) return {};
-  const Parameter parameter = broadcast(*entry, dtypes);
-  if (parameter.column_stride == 0 && entry->shape.back() != 1) refuse_shape(*entry);
-  return parameter;
-}
-
-Parameter Call::row_parameter(std::string_view name, Dtypes dtypes) {
-  const Entry* entry = operands_.take(name);
-  if (!entry) return {};
-  const Parameter parameter = broadcast(*entry, dtypes);
-  if (entry->shape.back() != 1) refuse_shape(*entry);
-  return parameter;
-}
-
-Call::Words Call::words(std::string_view name) {
-  const Entry* entry = operands_.take(name);
-  if (!entry) return {};
-  const Words words{broadcast(*entry, Dtype::kUint32), entry->shape.back()};
-  if (words.count == 0) refuse_shape(*entry);
-  return words;
-}
-
-Parameter Call::broadcast(const Entry& entry, Dtypes dtypes) const {
-  const Buffer buffer = typed(entry, dtypes);
-  for (size_t axis = 0; axis + 1 < shape_.size(); ++axis) {
-    const int64_t size = entry.shape[axis];
-    if (size != 1 && (size != shape_[axis] || axis == walk_axis_)) refuse_shape(entry);
-  }
-  const int64_t columns = entry.shape.back();
-  return {buffer, group_strides(entry.shape, columns), columns == layout_.width};
 }
 
 Workspace Call::finish() {
@@ -180,13 +107,11 @@ Workspace Call::finish() {
   return workspace_;
 }
 
-Buffer Call::checked(const Entry* entry, Extent extent, Dtypes dtypes) const {
+Buffer Call::checked(const Entry* entry, uint32_t flat, Dtypes dtypes) const {
   if (!entry) return {};
   const Buffer buffer = typed(*entry, dtypes);
   for (size_t axis = 0; axis < shape_.size(); ++axis) {
-    const bool flat = (extent == Extent::kPerRow && axis == shape_.size() - 1) ||
-                      (extent == Extent::kColumnSums && axis == walk_axis_);
-    if (entry->shape[axis] != (flat ? 1 : shape_[axis])) refuse_shape(*entry);
+    if (entry->shape[axis] != (flat >> axis & 1 ? 1 : shape_[axis])) refuse_shape(*entry);
   }
   return buffer;
 }

@@ -2,24 +2,17 @@
 //
 // The string attributes `operands` and `results` name the buffers that are present, in order and
 // separated by commas. All have the rank of the first operand, whose shape is the call's. One more
-// result follows them: the workspace. `walk_axis` is explained in common/row_layout.h.
+// result follows them: the workspace.
 #pragma once
 
 #include <array>
 #include <string>
 #include <string_view>
 
-#include "common/row_layout.h"
+#include "common/buffer.h"
 #include "xla/ffi/api/ffi.h"
 
 namespace jaxnorm {
-
-// What an array's shape must be, given the call's.
-enum class Extent {
-  kFull,        // The same.
-  kPerRow,      // The last axis has size 1.
-  kColumnSums,  // The walked axis has size 1.
-};
 
 // A set of element types.
 class Dtypes {
@@ -39,22 +32,9 @@ class Call {
   Call(xla::ffi::RemainingArgs operands, xla::ffi::RemainingRets results,
        xla::ffi::Dictionary attributes);
 
-  const RowLayout& layout() const { return layout_; }
   // The type of the arithmetic, and the types that are computed in it.
   Dtype real() const { return real_; }
   Dtypes floats() const;
-
-  // Each of these is false if the call has no such buffer.
-  Buffer operand(std::string_view name, Extent extent, Dtypes dtypes);
-  Parameter parameter(std::string_view name, Dtypes dtypes);
-  // One that is constant along each row.
-  Parameter row_parameter(std::string_view name, Dtypes dtypes);
-  // A parameter whose last axis is not the row, but holds `count` uint32 words.
-  struct Words : Parameter {
-    int64_t count = 0;
-  };
-  Words words(std::string_view name);
-  Buffer result(std::string_view name, Extent extent, Dtypes dtypes);
 
   template <typename T>
   T attribute(std::string_view name) const {
@@ -76,7 +56,7 @@ class Call {
 
   static void require(bool holds, std::string_view subject, std::string_view complaint);
 
- private:
+ protected:
   using Shape = xla::ffi::Span<const int64_t>;
 
   struct Entry {
@@ -95,21 +75,19 @@ class Call {
     const Entry* take(std::string_view name);
   };
 
-  void describe_layout();
-  Buffer checked(const Entry* entry, Extent extent, Dtypes dtypes) const;
-  Parameter broadcast(const Entry& entry, Dtypes dtypes) const;
+  // The shape must be the call's, but with size 1 on each axis whose bit is in `flat`.
+  Buffer checked(const Entry* entry, uint32_t flat, Dtypes dtypes) const;
   Buffer typed(const Entry& entry, Dtypes dtypes) const;
-  GroupStrides group_strides(Shape shape, int64_t row_length) const;
   [[noreturn]] void refuse_shape(const Entry& entry) const;
 
-  xla::ffi::Dictionary attributes_;
   Entries operands_;
   Entries results_;
-  Workspace workspace_;
   Shape shape_;
-  size_t walk_axis_;
+
+ private:
+  xla::ffi::Dictionary attributes_;
+  Workspace workspace_;
   Dtype real_;
-  RowLayout layout_;
 };
 
 }  // namespace jaxnorm

@@ -6,8 +6,8 @@ namespace {
 
 using enum Extent;
 
-Dropout read_dropout(Call& call) {
-  const Call::Words key = call.words("key"), numbering = call.words("numbering");
+Dropout read_dropout(RowCall& call) {
+  const RowCall::Words key = call.words("key"), numbering = call.words("numbering");
   const int64_t numbers = Dropout::kGroupStrides + call.layout().group_axes;
   Call::require(!key || key.count == 2 || key.count == 4, "key", "must have 2 or 4 words");
   Call::require(numbering.count == (key ? 2 * numbers : 0), "numbering",
@@ -20,7 +20,7 @@ Dropout read_dropout(Call& call) {
           .upscale = call.attribute<bool>("upscale")};
 }
 
-Branch read_branch(Call& call) {
+Branch read_branch(RowCall& call) {
   return {.x = call.operand("x", kFull, call.floats()),
           .bias = call.parameter("x_bias", call.floats()),
           .gate = call.parameter("gate", call.floats()),
@@ -30,7 +30,7 @@ Branch read_branch(Call& call) {
 
 }  // namespace
 
-DropoutForward read_dropout_forward(Call& call) {
+DropoutForward read_dropout_forward(RowCall& call) {
   const DropoutForward add{.layout = call.layout(),
                            .branch = read_branch(call),
                            .residual = call.operand("residual", kFull, call.floats()),
@@ -39,7 +39,7 @@ DropoutForward read_dropout_forward(Call& call) {
   return add;
 }
 
-DropoutBackward read_dropout_backward(Call& call, bool needs_dtotal) {
+DropoutBackward read_dropout_backward(RowCall& call, bool needs_dtotal) {
   const DropoutBackward add{.layout = call.layout(),
                             .branch = read_branch(call),
                             .dtotal = call.operand("dtotal", kFull, call.floats()),

@@ -41,7 +41,7 @@ class Module {
   static xla::ffi::Error handle(typename Backend::Handle context, xla::ffi::RemainingArgs operands,
                                 xla::ffi::RemainingRets results, xla::ffi::Dictionary attributes) {
     try {
-      Call call(operands, results, attributes);
+      typename Read::Kind call(operands, results, attributes);
       const auto problem = Read::read(call);
       Backend::run(problem, call.finish(), context);
       calls_.fetch_add(1, std::memory_order_relaxed);

@@ -6,14 +6,14 @@ namespace {
 
 using enum Extent;
 
-Affine read_affine(Call& call) {
+Affine read_affine(RowCall& call) {
   return {.scale = call.parameter("scale", call.floats()),
           .bias = call.parameter("bias", call.floats()),
           .scale_offset = call.attribute<double>("scale_offset"),
           .activation = call.choice("activation", Activation::kGeluExact)};
 }
 
-Quantization read_quantization(Call& call) {
+Quantization read_quantization(RowCall& call) {
   using enum Dtype;
   Quantization quantization{
       .values = call.result("quantized", kFull, {kInt8, kFloat8E4m3, kFloat8E5m2}),
@@ -37,7 +37,7 @@ SavedStats read_stats(bool centered, Take take) {
 }
 
 // `input` names what is normalised, or going forward, what has its type.
-NormForward read_forward(Call& call, bool centered, std::string_view input) {
+NormForward read_forward(RowCall& call, bool centered, std::string_view input) {
   const auto statistic = [&](auto name) { return call.result(name, kPerRow, call.real()); };
   const NormForward norm{.layout = call.layout(),
                          .centered = centered,
@@ -53,7 +53,7 @@ NormForward read_forward(Call& call, bool centered, std::string_view input) {
   return norm;
 }
 
-NormBackward read_backward(Call& call, bool centered, std::string_view input,
+NormBackward read_backward(RowCall& call, bool centered, std::string_view input,
                            std::string_view gradient) {
   const auto statistic = [&](auto name) { return call.operand(name, kPerRow, call.real()); };
   const NormBackward norm{.layout = call.layout(),
@@ -77,15 +77,15 @@ NormBackward read_backward(Call& call, bool centered, std::string_view input,
 
 }  // namespace
 
-NormForward read_norm_forward(Call& call, bool centered) {
+NormForward read_norm_forward(RowCall& call, bool centered) {
   return read_forward(call, centered, "x");
 }
 
-NormBackward read_norm_backward(Call& call, bool centered) {
+NormBackward read_norm_backward(RowCall& call, bool centered) {
   return read_backward(call, centered, "x", "dx");
 }
 
-AddNormForward read_add_norm_forward(Call& call, bool centered) {
+AddNormForward read_add_norm_forward(RowCall& call, bool centered) {
   const AddNormForward fused{read_dropout_forward(call), read_forward(call, centered, "residual")};
   Call::require(fused.add.branch.activation == Activation::kNone, "x_activation", "must be 0");
   Call::require(!fused.add.total || fused.add.total.dtype == fused.add.residual.dtype, "total",
@@ -93,7 +93,7 @@ AddNormForward read_add_norm_forward(Call& call, bool centered) {
   return fused;
 }
 
-AddNormBackward read_add_norm_backward(Call& call, bool centered) {
+AddNormBackward read_add_norm_backward(RowCall& call, bool centered) {
   const AddNormBackward fused{read_dropout_backward(call, false),
                               read_backward(call, centered, "total", "dresidual")};
   Call::require(fused.add.branch.activation == Activation::kNone, "x_activation", "must be 0");

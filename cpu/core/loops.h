@@ -75,6 +75,24 @@ JAXNORM_INLINE State fold_vectors(int size, State start, Body body, Merge merge)
   return merge(merge(a, b), merge(c, d));
 }
 
+// The sum of `term(place)`, which must be 0 beyond the run's end.
+template <typename Real, typename Term>
+JAXNORM_INLINE Real sum_of(int size, Term term) {
+  const auto add = [&](auto at, Vector<Real>& sum) { sum += term(at); };
+  return sum_lanes(
+      fold_vectors<Real>(size, Vector<Real>{}, add, [](auto a, auto b) { return a + b; }));
+}
+
+// The largest of `least` and `term(place)`. NaN is ignored.
+template <typename Real, typename Term>
+JAXNORM_INLINE Real max_of(int size, Real least, Term term) {
+  const auto larger = [](auto a, auto b) { return b > a ? b : a; };
+  const auto add = [&](auto at, Vector<Real>& most) {
+    most = larger(most, at.inside(term(at), least));
+  };
+  return fold_lanes(fold_vectors<Real>(size, splat(least), add, larger), larger);
+}
+
 template <typename T>
 struct Two {
   T first;

@@ -40,6 +40,11 @@ struct Math<double> {
     return t;
   }
 
+  static Value tanh(Value t) {
+    for (int lane = 0; lane < kLanes<double>; ++lane) t[lane] = __builtin_tanh(t[lane]);
+    return t;
+  }
+
   static Value erfc(Value t) {
     for (int lane = 0; lane < kLanes<double>; ++lane) t[lane] = __builtin_erfc(t[lane]);
     return t;

@@ -4,7 +4,8 @@
 // so a row of one tile is converted once, and its parameters once for the whole walk.
 #pragma once
 
-#include "cpu/engine/row_walk.h"
+#include "common/row_layout.h"
+#include "cpu/engine/tile.h"
 
 namespace jaxnorm::cpu::JAXNORM_ISA {
 

@@ -2,18 +2,16 @@
 
 #include <algorithm>
 
+#include "cpu/engine/sum_parts.h"
+
 namespace jaxnorm::cpu {
 namespace {
 
-// Enough work to be worth waking a thread: about 20 microseconds.
-constexpr int64_t kTaskElements = 1 << 16;
 // Enough tasks to keep a large machine busy.
 constexpr int64_t kWantedTasks = 64;
 // A part of a column sum covers enough rows to pay for storing it, and few enough for float32.
 constexpr int64_t kShortestSum = 32;
 constexpr int64_t kLongestSum = 256;
-// Smaller results are left in the caches for whatever reads them next.
-constexpr int64_t kStreamingBytes = 16 << 20;
 // With fewer walks than this, and rows this long, threads share rows and read them twice.
 constexpr int64_t kFewWalks = 16;
 constexpr int64_t kManyTiles = 32;
@@ -60,30 +58,6 @@ void run_round(const WalkPlan& plan, RunTask run_task, const void* problem,
   });
 }
 
-// In float64, so that the number of parts costs no accuracy.
-template <typename Real>
-void add_parts(const PartialSums& sums, const Threads& threads) {
-  constexpr int64_t kColumns = 256;
-  const int64_t runs_in_row = ceil_div(sums.width, kColumns);
-  const int64_t runs = sums.count * sums.groups * runs_in_row;
-  const int64_t task_runs = ceil_div(kTaskElements, sums.parts * std::min(kColumns, sums.width));
-  threads.for_each(ceil_div(runs, task_runs), [&](int64_t task) {
-    for (int64_t run = task * task_runs; run < std::min((task + 1) * task_runs, runs); ++run) {
-      const int64_t row = run / runs_in_row, index = row / sums.groups, group = row % sums.groups;
-      const int64_t first = run % runs_in_row * kColumns;
-      const int64_t columns = std::min(kColumns, sums.width - first);
-      const Real* part =
-          static_cast<const Real*>(sums.partial[index]) + group * sums.parts * sums.width + first;
-      double total[kColumns] = {};
-      for (int64_t p = 0; p < sums.parts; ++p, part += sums.width) {
-        for (int64_t column = 0; column < columns; ++column) total[column] += part[column];
-      }
-      std::copy_n(total, columns,
-                  static_cast<Real*>(sums.total[index]) + group * sums.width + first);
-    }
-  });
-}
-
 }  // namespace
 
 void run_row_job(const RowJob& job, RunTask run_task, const void* problem, Workspace workspace,
@@ -92,12 +66,10 @@ void run_row_job(const RowJob& job, RunTask run_task, const void* problem, Works
   for (; plan.split_rows && plan.known_summaries < job.summaries; ++plan.known_summaries) {
     run_round(plan, run_task, problem, threads);
   }
-  const PartialSums sums =
-      place_sums(job.layout, job.sums, plan.parts, workspace, plan.partial_sums);
+  const PartialSums sums = place_sums(job.layout.groups, job.layout.width, job.sums, plan.parts,
+                                      workspace, plan.partial_sums);
   run_round(plan, run_task, problem, threads);
-  if (sums.count == 0) return;
-  sums.dtype == Dtype::kFloat64 ? add_parts<double>(sums, threads)
-                                : add_parts<float>(sums, threads);
+  sum_parts(sums, threads);
 }
 
 }  // namespace jaxnorm::cpu

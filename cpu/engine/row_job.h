@@ -7,11 +7,9 @@
 
 #include "common/row_workspace.h"
 #include "cpu/core/threads.h"
+#include "cpu/engine/sizes.h"
 
 namespace jaxnorm::cpu {
-
-// Rows are worked on in tiles of this many columns, which stay in the first two caches.
-inline constexpr int kTileWidth = 4096;
 
 // What one call moves. Absent buffers keep their places.
 struct RowJob {

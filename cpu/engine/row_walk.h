@@ -12,30 +12,16 @@
 // and is the same code whether a task has whole rows or some tiles of them.
 #pragma once
 
-#include "cpu/core/convert.h"
-#include "cpu/core/loops.h"
 #include "cpu/engine/row_job.h"
+#include "cpu/engine/tile.h"
 
 namespace jaxnorm::cpu::JAXNORM_ISA {
-
-struct Tile {
-  int64_t column;  // The first.
-  int64_t offset;  // Of that column, in an array of x's shape.
-  int size;
-};
-
-// Room for a tile. It is left uninitialised.
-template <typename Real>
-struct Scratch {
-  Scratch() {}
-  alignas(64) Real values[kTileWidth];
-};
 
 template <typename Real, int kStreams>
 class RowWalk {
  public:
   RowWalk(const WalkPlan& plan, const WalkTask& task, int64_t walk)
-      : plan_(plan), task_(task), walk_(walk), group_(walk / plan.parts) {
+      : plan_(plan), task_(task), walk_(walk), group_(walk / plan.parts), writer_(plan.streaming) {
     const RowLayout& layout = plan.layout;
     const int64_t first_step = walk % plan.parts * plan.part_steps;
     step_ = first_step - 1;
@@ -102,32 +88,20 @@ class RowWalk {
     return numbers ? numbers.as<Real>()[row_] : 0;
   }
 
+  // Among the tasks that share a row, one stores its numbers.
+  JAXNORM_INLINE bool leads_row() const { return task_.first_tile == 0; }
+
   // Stores one of the current row's numbers, if it is wanted.
   template <typename T>
   JAXNORM_INLINE void write_number(const Buffer& result, T value) const {
-    if (result && task_.first_tile == 0) result.as<T>()[row_] = value;
+    if (result && leads_row()) result.as<T>()[row_] = value;
   }
 
   // Takes `value(place)` over the tile, stores it if the result is wanted, and meanwhile fetches
   // the next row's inputs.
   template <typename Value>
   JAXNORM_INLINE void write(const Buffer& result, Tile tile, Value value) {
-    const bool in_place = result && size_of(result.dtype) == sizeof(Real);
-    Real* const target = in_place ? result.as<Real>() + tile.offset : converted_.values;
-    // Whole cache lines only: one that also took an ordinary store would be written twice.
-    const bool streaming =
-        in_place && plan_.streaming &&
-        (reinterpret_cast<uintptr_t>(target) | tile.size * sizeof(Real)) % 64 == 0;
-    const Lookahead lookahead = next_row_of(tile);
-    for_vectors<Real>(tile.size, [&](auto at) {
-      lookahead.fetch(at.index);
-      const Vector<Real> vector = value(at);
-      at.kWhole&& streaming ? store_streaming(target + at.index, vector) : at.store(target, vector);
-    });
-    if (result && !in_place) {
-      narrow(result.dtype, target, tile.size,
-             result.as<char>() + tile.offset * size_of(result.dtype));
-    }
+    writer_.write(result, tile, next_row_of(tile), value);
   }
 
   // Where to add the tile's terms of a column sum; null if this round takes no such sum.
@@ -136,34 +110,19 @@ class RowWalk {
     return parts ? parts + walk_ * plan_.layout.width + tile.column : nullptr;
   }
 
+  // For a summary whose arithmetic would leave memory idle: what is read after this tile.
+  JAXNORM_INLINE Lookahead<kStreams> after(Tile tile) const {
+    return plan_.tiles > 1 ? Lookahead<kStreams>(plan_.streams, tile.offset + kTileWidth)
+                           : next_row_of(tile);
+  }
+
  private:
-  // Addresses, not pointers: the last row has no next one, and a prefetch never faults.
-  struct Lookahead {
-    uintptr_t start[kStreams];
-    uintptr_t element_bytes[kStreams];
-
-    JAXNORM_INLINE void fetch(int index) const {
-      for (int s = 0; s < kStreams; ++s) {
-        __builtin_prefetch(reinterpret_cast<const void*>(start[s] + index * element_bytes[s]), 0,
-                           2);
-      }
-    }
-  };
-
-  JAXNORM_INLINE Lookahead next_row_of(Tile tile) const {
+  JAXNORM_INLINE Lookahead<kStreams> next_row_of(Tile tile) const {
     // Far enough ahead to cover memory's latency, also when rows are short.
     constexpr int64_t kLeastDistance = 1024;
     const int64_t distance = greater(plan_.layout.step_stride * plan_.layout.width, kLeastDistance);
     // A row too long for the caches would be gone again by its turn.
-    const int64_t offset = tile.offset + (plan_.tiles <= 8 ? distance : kLeastDistance);
-    Lookahead lookahead;
-    for (int s = 0; s < kStreams; ++s) {
-      const Buffer& stream = plan_.streams[s] ? plan_.streams[s] : plan_.streams[0];
-      lookahead.element_bytes[s] = size_of(stream.dtype);
-      lookahead.start[s] =
-          reinterpret_cast<uintptr_t>(stream.data) + offset * size_of(stream.dtype);
-    }
-    return lookahead;
+    return {plan_.streams, tile.offset + (plan_.tiles <= 8 ? distance : kLeastDistance)};
   }
 
   JAXNORM_INLINE Tile tile(int64_t index) const {
@@ -179,7 +138,7 @@ class RowWalk {
   int64_t row_;
   int64_t step_;
   int64_t end_step_;
-  Scratch<Real> converted_;
+  TileWriter<Real> writer_;
 };
 
 // Flattened: an operation's lambdas must all melt into its loops.

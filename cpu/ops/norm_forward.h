@@ -4,6 +4,7 @@
 #include "common/norm.h"
 #include "cpu/core/math.h"
 #include "cpu/engine/inputs.h"
+#include "cpu/engine/row_walk.h"
 #include "cpu/ops/quantizer.h"
 #include "cpu/ops/tile_moments.h"
 

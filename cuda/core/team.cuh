@@ -21,6 +21,20 @@ JAXNORM_DEVICE T merge_lanes(T value, int lanes) {
   return value;
 }
 
+// The same for runs of any power of two of a block's threads, of which only the first gets the
+// result. The whole block calls it, at most once.
+template <typename T>
+JAXNORM_DEVICE T merge_threads(T value, int threads) {
+  value = merge_lanes(value, lesser(threads, kWarpSize));
+  if (threads <= kWarpSize) return value;
+  __shared__ alignas(T) char storage[kMaxBlockThreads / kWarpSize * sizeof(T)];
+  T* const of_warp = reinterpret_cast<T*>(storage) + threadIdx.x / kWarpSize;
+  const int lane = threadIdx.x % kWarpSize, warps = threads / kWarpSize;
+  if (lane == 0) *of_warp = value;
+  __syncthreads();
+  return threadIdx.x % threads < kWarpSize ? merge_lanes(of_warp[lane % warps], warps) : value;
+}
+
 // Every thread gets the result. All of a warp's teams call a reduction together.
 template <typename Real>
 class Team {

@@ -262,6 +262,7 @@ struct Math<double> {
   // Calls, not inlined: float64 is untuned, and these are long.
   __device__ __noinline__ static double exp2(double t) { return ::exp2(t); }
   __device__ __noinline__ static double reciprocal(double t) { return 1 / t; }
+  __device__ __noinline__ static double tanh(double t) { return ::tanh(t); }
   __device__ __noinline__ static double erfc(double t) { return ::erfc(t); }
 };
 

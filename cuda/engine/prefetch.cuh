@@ -34,14 +34,14 @@ class Prefetch {
   }
 
   // With the queue full, the stage that the next push will take holds the oldest row.
+  template <bool kClears>
   JAXNORM_DEVICE void wait_for_oldest(const Columns& tile, int stages) const {
     static_assert(kMinStages == 2 && kMaxStages == 3);
     wait_for_copies<2>();
     if (stages == 2) wait_for_copies<1>();
-    if (__builtin_expect(tile.has_ragged(), false)) clear_overhang(tile);
+    if (kClears && __builtin_expect(tile.has_ragged(), false)) clear_overhang(tile);
   }
 
-  // Zeros outside the row.
   JAXNORM_DEVICE Held read_oldest(int stream) const {
     Held values;
     Types::with(streams_.buffer[stream].dtype, [&]<typename T>(T) {
@@ -70,7 +70,7 @@ class Prefetch {
       unrolled<kPacks>([&](int p) {
         const auto* source =
             reinterpret_cast<const uint4*>(buffer.as<T>() + offset + p * Columns::kPackStride);
-        const bool wanted = exists && tile.is_live(p);
+        const bool wanted = exists && tile.is_read(p);
         unrolled<kVectors>([&](int v) {
           uint4* target = slot(stream) + (p * kVectors + v) * kWarpSize;
           copy_or_clear_async<(kVectors > 1)>(target, source + v, wanted);

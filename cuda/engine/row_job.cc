@@ -16,7 +16,6 @@ bool all_aligned(std::span<const Buffer> buffers) {
 RowWork work_of(const RowJob& job, const RowKernels& kernels) {
   RowWork work{
       .width = job.layout.width,
-
       .max_packs = kernels.max_packs,
       .tiled_packs = kernels.tiled_packs,
       .stream_bytes = 0,
@@ -101,7 +100,8 @@ void run_row_job(const RowJob& job, const RowKernels& kernels, WalkPlan& plan, c
   shape.blocks = schedule.blocks;
   plan.streams = lay_out_streams(job, tiling, limits.warp_size, schedule.keeps_phase);
   assign_rows(plan, schedule);
-  plan.bursts = plan_bursts(plan, schedule.burst);
+  plan.last_read = job.last_read;
+  plan.bursts = plan_bursts(plan, job.last_read ? 0 : schedule.burst);
 
   for (; tiling.join == Join::kWorkspace && plan.known_summaries < job.summaries;
        ++plan.known_summaries) {
@@ -110,8 +110,8 @@ void run_row_job(const RowJob& job, const RowKernels& kernels, WalkPlan& plan, c
     launch(kernels.merge[merge.index], {.blocks = layout.rows(), .threads = limits.warp_size},
            &merge, stream);
   }
-  const PartialSums sums =
-      place_sums(layout, job.sums, schedule.parts, workspace, plan.partial_sums);
+  const PartialSums sums = place_sums(layout.groups, layout.width, job.sums, schedule.parts,
+                                      workspace, plan.partial_sums);
   launch(kernel, shape, argument, stream);
   if (sums.count > 0) sum_parts(sums, stream);
 }

@@ -19,6 +19,7 @@ struct RowJob {
   std::span<const Buffer> sums;     // Column sums, as `walk.store_sum` numbers them.
   int summaries;                    // How many times a row calls `walk.summarize`.
   const RowTuning& tuning;
+  Parameter last_read = {};  // int32. Later columns are not read. It needs kMasksOverhang.
 };
 
 // An operation's compiled kernels.

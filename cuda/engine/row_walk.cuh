@@ -28,14 +28,23 @@ struct WalkStorage {
 };
 static_assert(sizeof(WalkStorage<double>) <= kStaticSharedBytes);
 
+// Whether an operation copes with a neighbouring row's values in its partial packs.
+template <typename Op>
+constexpr bool kMasksOverhang = false;
+template <typename Op>
+  requires requires { Op::kMasksOverhang; }
+constexpr bool kMasksOverhang<Op> = Op::kMasksOverhang;
+
 // kTiled: whether a row may have several tiles.
-template <typename Types, int kPacks, int kStreams, bool kTiled>
+template <typename Op, int kPacks, bool kTiled>
 class RowWalk {
+  using Types = typename Op::Types;
   using Columns = Tile<typename Types::Real, kPacks>;
 
  public:
   using Real = typename Types::Real;
   using Held = Values<Real, kPacks>;
+  static constexpr bool kHasTiles = kTiled;
 
   JAXNORM_DEVICE RowWalk(const WalkPlan& plan, WalkStorage<Real>& storage, uint4* shared)
       : plan_(plan),
@@ -47,7 +56,7 @@ class RowWalk {
         row_(plan.layout.offset(group_, plan.layout.first_row) +
              walker() * plan.layout.step_stride),
         tile_(plan.tiling.tile_width(), plan.layout.width, tile_index(), rank(), lead(),
-              plan.streams.vectorized),
+              plan.streams.vectorized, kMasksOverhang<Op> ? read_end() : plan.layout.width),
         offset_(row_ * plan.layout.width + tile_.first_column()),
         rows_left_(has_group() ? plan.short_walk + (walker() < plan.long_walks) : 0) {
 #pragma unroll 1
@@ -71,6 +80,33 @@ class RowWalk {
     return parameter.as<T>()[plan_.layout.offset(group_, parameter.strides)];
   }
 
+  // A bit for each element that is inside the row, is read, and is true in `where` if that is
+  // given.
+  JAXNORM_DEVICE uint32_t kept(const Parameter& where) const {
+    const uint32_t bits =
+        where ? tile_.load_bits(where, plan_.layout.offset(group_, where.strides)) : inside();
+    return plan_.last_read ? bits & tile_.bits_below(read_end()) : bits;
+  }
+
+  // Sets the elements whose bit is not in `kept`.
+  JAXNORM_DEVICE static void mask(Held& values, uint32_t kept, Real filler) {
+    kept = opaque(kept);
+    if (kept == Columns::kEveryElement) return;
+    unrolled<Held::kSize>([&](int i) { values[i] = kept >> i & 1 ? values[i] : filler; });
+  }
+
+  // Calls `body(i)` if element i is in this column.
+  template <typename Body>
+  JAXNORM_DEVICE void at_column(int64_t column, Body body) const {
+    const uint64_t distance = column - first_column();
+    if (distance > Columns::distance(Held::kSize - 1) ||
+        distance % Columns::kPackStride >= kPackSize)
+      return;
+    unrolled<Held::kSize>([&](int i) {
+      if (static_cast<int>(distance) == Columns::distance(i)) body(i);
+    });
+  }
+
   // Where the thread works: its steps along the walked axis start at `first_step()`.
   JAXNORM_DEVICE const RowLayout& layout() const { return plan_.layout; }
   JAXNORM_DEVICE uint32_t group() const { return group_; }
@@ -85,7 +121,7 @@ class RowWalk {
     if (!any_lane(has_row())) return false;
     queue_.push(tile_, offset_ + plan_.lookahead, rows_left_ >= plan_.tiling.stages);
     if (__builtin_expect(tile_.leads_bursts(), false)) burst();
-    queue_.wait_for_oldest(tile_, plan_.tiling.stages);
+    queue_.template wait_for_oldest<!kMasksOverhang<Op>>(tile_, plan_.tiling.stages);
     return true;
   }
 
@@ -98,7 +134,8 @@ class RowWalk {
   // The thread's number among all that work on its row, as far as the first tile goes.
   JAXNORM_DEVICE int rank_in_row() const { return tile_index() == 0 ? rank() : kMaxBlockThreads; }
 
-  // The current row of an input, with zeros outside it. It can be read again.
+  // The current row of an input, which can be read again. Outside the row it has zeros, unless the
+  // operation masks the overhang itself.
   JAXNORM_DEVICE Held read(int stream) const { return queue_.read_oldest(stream); }
 
   JAXNORM_DEVICE void fill_overhang(Held& values, Real filler) const {
@@ -203,7 +240,10 @@ class RowWalk {
   JAXNORM_DEVICE uint32_t walker() const { return team_index() - group_ * plan_.walkers; }
   JAXNORM_DEVICE bool has_group() const { return group_ < plan_.layout.groups; }
   JAXNORM_DEVICE int lead() const {
-    return plan_.streams.vectorized ? row_ * plan_.layout.width & (kPackSize - 1) : 0;
+    return plan_.streams.vectorized ? row_ * plan_.layout.width & (plan_.tiling.alignment - 1) : 0;
+  }
+  JAXNORM_DEVICE int64_t read_end() const {
+    return plan_.last_read ? number<int32_t>(plan_.last_read) + int64_t{1} : plan_.layout.width;
   }
 
   // A rolled loop: unrolled, it would become predicated instructions that every warp issues.
@@ -227,7 +267,7 @@ class RowWalk {
   uint4* shared_;
   Team<Real> team_;
   ClusterMail mail_;
-  Prefetch<Types, kPacks, kStreams> queue_;
+  Prefetch<Types, kPacks, Op::kStreams> queue_;
   uint32_t group_;
   int64_t row_;
   Columns tile_;

@@ -4,6 +4,7 @@
 //   Types, Real                  its arrays' types (pack.cuh) and its arithmetic
 //   kMaxPacks                    how much of a row a thread can hold
 //   kTiledPacks                  optionally, less for a row that has several tiles
+//   kMasksOverhang               optionally, that it needs no zeros outside the row
 //   kStreams, Summaries          how many inputs it reads, and a tuple of what it reduces a row to
 //   operator()(walk)             its code (row_walk.cuh)
 #pragma once
@@ -27,7 +28,7 @@ __global__ void __launch_bounds__(kMaxBlockThreads, 1)
     jaxnorm_rows(const __grid_constant__ RowArguments<Op> arguments) {
   __shared__ WalkStorage<typename Op::Real> storage;
   extern __shared__ uint4 queue[];
-  RowWalk<typename Op::Types, kPacks, Op::kStreams, kTiled> walk(arguments.plan, storage, queue);
+  RowWalk<Op, kPacks, kTiled> walk(arguments.plan, storage, queue);
   arguments.op(walk);
 }
 

@@ -17,6 +17,7 @@ class Tile {
  public:
   using Held = Values<Real, kPacks>;
   static_assert(Held::kSize <= 32, "one bit of a word for each element");
+  static constexpr uint32_t kEveryElement = ~0u >> (32 - Held::kSize);
   static constexpr int kPackStride = kRunLanes * kPackSize;
 
   // The distance from the thread's first column to its element i.
@@ -24,27 +25,31 @@ class Tile {
     return i / kPackSize * kPackStride + i % kPackSize;
   }
 
-  // `lead` is how far into a pack the row starts.
-  JAXNORM_DEVICE Tile(int tile_width, int64_t width, int tile, int rank, int lead,
-                      bool vectorized) {
+  // `lead` is how far before the row's start the first pack starts. Packs from the column
+  // `read_end` on are not read.
+  JAXNORM_DEVICE Tile(int tile_width, int64_t width, int tile, int rank, int lead, bool vectorized,
+                      int64_t read_end) {
     const int64_t start = int64_t{tile} * tile_width - lead;
     begin_ = greater<int64_t>(start, 0);
     size_ = greater<int64_t>(lesser(start + tile_width, width) - begin_, 0);
     first_ = static_cast<int>(start - begin_) + (rank & -kRunLanes) * Held::kSize +
              (rank & (kRunLanes - 1)) * kPackSize;
     if (vectorized && first_ >= 0 && first_ + distance(Held::kSize - 1) < size_) {
-      valid_ = ~0u;
+      valid_ = kEveryElement;
       flags_ = kEveryPack << kLive | kEveryPack << kWhole;
     } else {
       unrolled<kPacks>([&](int p) {
         const int at = first_ + p * kPackStride;
         const uint32_t below_end = (1u << lesser(greater(size_ - at, 0), kPackSize)) - 1;
-        const uint32_t bits = below_end & (0xffu << greater(-at, 0));
+        const uint32_t bits = below_end & (0xffu << lesser(greater(-at, 0), kPackSize));
         const bool live = bits != 0, whole = vectorized && bits == 0xffu;
         valid_ |= bits << (p * kPackSize);
         flags_ |= (live << kLive | whole << kWhole | (live && !whole) << kRagged) << p;
       });
     }
+    unrolled<kPacks>([&](int p) {
+      if (is_live(p) && first_column() + p * kPackStride < read_end) flags_ |= 1u << (kRead + p);
+    });
     valid_ = pin(valid_);
   }
 
@@ -56,6 +61,7 @@ class Tile {
   JAXNORM_DEVICE int64_t first_column() const { return begin_ + first_; }  // This thread's.
   JAXNORM_DEVICE uint32_t valid() const { return opaque(valid_); }  // A bit for each element.
   JAXNORM_DEVICE bool is_live(int pack) const { return has(kLive, pack); }
+  JAXNORM_DEVICE bool is_read(int pack) const { return has(kRead, pack); }
 
   // The walk's own flag, kept here to save a register.
   JAXNORM_DEVICE void set_leads_bursts(bool leads) { flags_ = pin(flags_ | leads << kLeadsBursts); }
@@ -107,6 +113,42 @@ class Tile {
     return values;
   }
 
+  // The same for booleans, as a bit for each element.
+  JAXNORM_DEVICE uint32_t load_bits(const Parameter& vector, int64_t offset) const {
+    const uint8_t* source = vector.as<uint8_t>() + offset + first_column() * vector.column_stride;
+    if (vector.column_stride == 0) return *source ? valid() : 0;
+    uint32_t bits = 0;
+    if (reinterpret_cast<uintptr_t>(source) % sizeof(uint2) == 0 && !has_ragged()) {
+      uint2 packs[kPacks] = {};
+      unrolled<kPacks>([&](int p) {
+        if (is_live(p)) packs[p] = *reinterpret_cast<const uint2*>(source + p * kPackStride);
+      });
+      // The product gathers the lowest bits of four bytes in its top byte.
+      const auto gather = [](uint32_t bytes) { return (bytes & 0x01010101) * 0x01020408 >> 24; };
+      unrolled<kPacks>(
+          [&](int p) { bits |= (gather(packs[p].x) | gather(packs[p].y) << 4) << p * kPackSize; });
+    } else {
+      const uint32_t inside = valid();
+      uint8_t stored[Held::kSize] = {};
+      unrolled<Held::kSize>([&](int i) {
+        if (inside >> i & 1) stored[i] = source[distance(i)];
+      });
+      unrolled<Held::kSize>([&](int i) { bits |= (stored[i] & 1u) << i; });
+    }
+    return bits;
+  }
+
+  // A bit for each element whose column is below `end`.
+  JAXNORM_DEVICE uint32_t bits_below(int64_t end) const {
+    constexpr int64_t kReach = kPacks * kPackStride;
+    const int ahead = lesser(greater<int64_t>(end - first_column(), 0), kReach);
+    uint32_t bits = 0;
+    unrolled<kPacks>([&](int p) {
+      bits |= ((1u << lesser(greater(ahead - p * kPackStride, 0), kPackSize)) - 1) << p * kPackSize;
+    });
+    return bits;
+  }
+
   // `target` points at the thread's first column.
   template <typename T>
   JAXNORM_DEVICE void store(T* target, const Held& values) const {
@@ -131,7 +173,7 @@ class Tile {
  private:
   // Where a kind's bits, one for each pack, start in flags_. A live pack is stored whole, or else
   // is ragged: partial, or in a misaligned buffer.
-  enum Kind { kLive = 0, kWhole = 8, kLeadsBursts = 15, kRagged = 16 };
+  enum Kind { kLive = 0, kRead = 4, kWhole = 8, kLeadsBursts = 15, kRagged = 16 };
   static constexpr uint32_t kEveryPack = (1u << kPacks) - 1;
 
   JAXNORM_DEVICE bool has(Kind kind, int pack) const { return flags_ & (1u << (kind + pack)); }

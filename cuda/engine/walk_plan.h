@@ -47,6 +47,7 @@ struct WalkPlan {
   RowTiling tiling;
   Streams streams;
   Bursts bursts;
+  Parameter last_read;
   uint32_t walkers;  // For each group.
   int sharers;
   int team_shift;  // threadIdx.x >> team_shift numbers the teams of a block.

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "common/norm.h"
+#include "common/softmax.h"
 #include "cuda/core/device.h"
 
 namespace jaxnorm::gpu {
@@ -12,5 +13,9 @@ void run(const AddNormForward& fused, Workspace workspace, Stream stream);
 void run(const AddNormBackward& fused, Workspace workspace, Stream stream);
 void run(const DropoutForward& add, Workspace workspace, Stream stream);
 void run(const DropoutBackward& add, Workspace workspace, Stream stream);
+void run(const SoftmaxForward& softmax, Workspace workspace, Stream stream);
+void run(const SoftmaxBackward& softmax, Workspace workspace, Stream stream);
+void run(const CrossEntropyForward& loss, Workspace workspace, Stream stream);
+void run(const CrossEntropyBackward& loss, Workspace workspace, Stream stream);
 
 }  // namespace jaxnorm::gpu

@@ -27,6 +27,17 @@ int64_t packs_in_row(int64_t width) {
   return ceil_div<int64_t>(width + largest_lead, kPackSize);
 }
 
+// Ragged rows use their idle places to start at a cache line: a store to half a sector costs as
+// much as one to the whole. Other rows start at their first column, which fixes the order of their
+// sums.
+int alignment_for(int64_t width, const RowTiling& tiling) {
+  if (width % kPackSize == 0) return kPackSize;
+  const int64_t idle = int64_t{tiling.tiles} * tiling.tile_width() - width;
+  int alignment = kPackSize * kRunLanes;
+  while (alignment > kPackSize && alignment > idle) alignment /= 2;
+  return alignment;
+}
+
 int64_t team_for(int64_t row_packs, int packs, int warp_size) {
   const int64_t threads =
       std::max<int64_t>(ceil_div<int64_t>(row_packs, packs), packs == 1 ? kMinTeam : kRunLanes);
@@ -102,6 +113,7 @@ RowTiling plan_tiling(const RowWork& work, const RowTuning& tuning, const Device
       tiling.join = tiles <= limits.cluster_blocks ? Join::kCluster : Join::kWorkspace;
   }
 
+  tiling.alignment = alignment_for(work.width, tiling);
   tiling.block_threads =
       tiling.team > warp ? tiling.team
                          : std::max(warp, forced_or(forced.block_threads, tuning.block_threads));
@@ -133,15 +145,22 @@ RowSchedule plan_schedule(const RowLayout& layout, const RowTiling& tiling, cons
                                            : walkers / schedule.sharers;
   schedule.parts = std::min(schedule.parts, max_parts);
 
-  // Rows `period` steps apart start equally far into a pack. A walker that strides by a multiple of
-  // that keeps its columns and its whole-vector accesses at any width.
-  const int period = kPackSize / std::gcd<int64_t>(layout.step_stride * layout.width, kPackSize);
+  // Rows a period apart start equally far from a multiple of the alignment. A walker that strides
+  // by whole periods keeps its columns and its whole-vector accesses at any width.
+  const auto period_of = [&](int alignment) -> int {
+    return alignment / std::gcd<int64_t>(layout.step_stride * layout.width, alignment);
+  };
   if (schedule.walkers() < layout.steps) {
+    int period = period_of(tiling.alignment);
+    // Rounding down to a longer period than the packs need may idle at most 3% of the walkers.
+    while (period > period_of(kPackSize) && 32 * (schedule.walkers() % period) > schedule.walkers())
+      period /= 2;
     const int multiple = period / std::gcd(period, schedule.sharers);
     const int64_t rounded = std::max<int64_t>(multiple, schedule.parts / multiple * multiple);
     if (rounded <= max_parts) schedule.parts = rounded;
   }
-  schedule.keeps_phase = schedule.walkers() >= layout.steps || schedule.walkers() % period == 0;
+  schedule.keeps_phase =
+      schedule.walkers() >= layout.steps || schedule.walkers() % period_of(kPackSize) == 0;
 
   // A block's teams are neighbouring walkers of one group, or else neighbouring groups.
   const bool adjacent = teams == 1 || (schedule.walkers() > 1) == (layout.step_stride == 1);

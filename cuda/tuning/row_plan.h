@@ -29,9 +29,10 @@ struct RowWork {
 // Who holds which columns. It fixes the order of every sum over a row, and so must not depend on
 // the number of rows.
 struct RowTiling {
-  int packs;  // For each thread.
-  int team;   // Threads that hold a tile: a power of two up to a warp, or a whole block.
-  int tiles;  // In a row.
+  int packs;      // For each thread.
+  int team;       // Threads that hold a tile: a power of two up to a warp, or a whole block.
+  int tiles;      // In a row.
+  int alignment;  // A row's first pack starts at a multiple of this in the whole array.
   Join join;
   int block_threads;
   int stages;  // Rows in shared memory: the current one and those on their way.

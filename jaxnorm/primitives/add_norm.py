@@ -16,11 +16,11 @@ def _attributes(options: AddNormOptions) -> dict[str, Any]:
     return dropout.attributes(options.dropout) | norm.attributes(options.norm)
 
 
-def _keep(call: Call, varying: Collection[str]) -> list[str]:
+def _keep(call: Call, operands: Arrays, varying: Collection[str]) -> list[str]:
     return [
         "total",
-        *norm.kept_besides_input(call.options.norm, call.operands),
-        *dropout.keep(call.options.dropout, call.operands, varying),
+        *norm.kept_besides_input(call.options.norm, operands),
+        *dropout.keep(call.options.dropout, operands, varying),
     ]
 
 

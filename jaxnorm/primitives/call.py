@@ -1,7 +1,8 @@
 """What a primitive is told besides its arrays.
 
 A call's first array has the call's shape. Each axis of any other array has either that size or size
-1, and a key has one more axis, for its words. Axes are negative, so that `vmap` can add one in front.
+1, and a key has one more axis, for its words. Axes are negative, so that `vmap` can add one in
+front.
 """
 
 import dataclasses
@@ -60,18 +61,26 @@ class Call:
         return dataclasses.replace(self, **changes)
 
 
+class ColumnTarget(NamedTuple):
+    name: str
+    by_row: bool = False  # Whether it reduces one inner run of axes, along which parameters vary.
+    takes: Callable[[Call], bool] = lambda call: True
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Signature:
     """All that a kernel declares."""
 
     name: str  # As `explain` shows it.
-    target: str
+    target: str | None  # On the row engines.
     roles: Mapping[str, Role]  # Of operands and results alike.
     definition: Callable[..., Arrays]  # See jaxnorm/reference.
-    attributes: Callable[[Any], dict[str, Any]]  # The target's, from the call's options.
-    # For rows that are split among devices: `across_shards(launch, rows, call, **operands)` may
-    # put `rows`' collectives between several `launch(signature, call, rows, operands)`.
+    attributes: Callable[[Any], dict[str, Any]]  # The targets', from the call's options.
+    columns: ColumnTarget | None = None
+    # For rows that are split evenly among devices: `across_shards(launch, rows, call, operands)` may
+    # put `rows`' collectives around any `launch(call, operands)` on the device's own part.
     across_shards: Callable[..., Arrays] | None = None
+    overwrites: str | None = None  # A result that may take the first operand's buffer.
 
     def evaluate(self, call: Call, rows: Rows, operands: Arrays) -> Arrays:
         """The call's results, by the definition."""

@@ -13,6 +13,7 @@ from typing import Any
 import jax
 from jax import Array
 from jax.extend.core import Primitive
+from jax.extend.mlir import ir
 from jax.interpreters import batching, mlir, partial_eval
 from jax.sharding import AbstractMesh
 
@@ -27,9 +28,12 @@ class Placement(enum.Enum):
     AUTO = enum.auto()  # Sharded as XLA will decide.
 
 
-def register_lowering(primitive: Primitive, rule: Callable[..., Any], platform: str) -> None:
+def register_lowering(
+    primitive: Primitive, rule: Callable[..., Any], platform: str, sees_values: bool
+) -> None:
+    """A cached rule is lowered once, into a function of its own, and sees only that one's arguments."""
     with contextlib.suppress(NotImplementedError):  # This JAX does not know the platform.
-        mlir.register_lowering(primitive, rule, platform=platform)
+        mlir.register_lowering(primitive, rule, platform=platform, cacheable=not sees_values)
 
 
 def register_dce(primitive: Primitive, narrow: Callable[..., dict[str, Any]]) -> None:
@@ -44,6 +48,24 @@ def register_dce(primitive: Primitive, narrow: Callable[..., dict[str, Any]]) ->
         return [True] * len(eqn.invars), narrowed
 
     getattr(partial_eval, "dce_rules", {})[primitive] = rule
+
+
+def is_callers_buffer(value: Any) -> bool:
+    """Whether a value is an argument of the whole program, and has not been donated."""
+    while not isinstance(value.owner, ir.Block):
+        operation = value.owner.operation
+        if operation.name not in ("stablehlo.reshape", "stablehlo.optimization_barrier"):
+            return False
+        value = operation.operands[ir.OpResult(value).result_number]
+    attributes = value.owner.owner.operation.attributes
+    if "sym_name" not in attributes or attributes["sym_name"].value != "main":
+        return False
+    own = (
+        attributes["arg_attrs"][ir.BlockArgument(value).arg_number]
+        if "arg_attrs" in attributes
+        else ()
+    )
+    return not any(name in own for name in ("tf.aliasing_output", "jax.buffer_donor"))
 
 
 def mapped_axis_in_front(operand: Array, dim: int | None, axis: Any) -> Array:

@@ -50,8 +50,8 @@ class _Backward(Kernel):
         return passed | (super().__call__(call.replace(results=rest), operands) if rest else {})
 
 
-def _keep(call: Call, varying: Collection[str]) -> list[str]:
-    return keep(call.options, call.operands, varying)
+def _keep(call: Call, operands: Arrays, varying: Collection[str]) -> list[str]:
+    return keep(call.options, operands, varying)
 
 
 def _declare(name: str) -> Operation:

@@ -1,5 +1,6 @@
-"""The choice between a kernel and its definition, made for each platform as a program is lowered."""
+"""The choice between a kernel and its definition, made for each platform while lowering."""
 
+import dataclasses
 import functools
 import warnings
 from collections.abc import Callable, Sequence
@@ -11,8 +12,8 @@ from jax.interpreters import mlir
 
 from .. import _native
 from ..reference.rows import Rows
-from . import compat, partitioning, record, rows
-from .call import Arrays, Call, Signature
+from . import compat, launch, partitioning, record
+from .call import Arrays, Call, Shape, Signature
 from .compat import Context
 
 _GPU_PLATFORMS = ("cuda", "rocm")
@@ -22,7 +23,10 @@ def register(primitive: Primitive, signature: Signature) -> None:
     mlir.register_lowering(primitive, functools.partial(_lower, signature, "this platform"))
     for platform in ("cpu", *_GPU_PLATFORMS):
         compat.register_lowering(
-            primitive, functools.partial(_lower, signature, platform), platform
+            primitive,
+            functools.partial(_lower, signature, platform),
+            platform,
+            bool(signature.overwrites),
         )
 
 
@@ -43,6 +47,10 @@ def _warn_once(reason: str) -> None:
     warnings.warn(f"This GPU runs plain JAX, which is slower, because {reason}.", stacklevel=1)
 
 
+def _shapes(ctx: Context, call: Call) -> dict[str, Shape]:
+    return {name: aval.shape for name, aval in zip(call.operands, ctx.avals_in, strict=True)}
+
+
 def _why_plain(signature: Signature, platform: str, ctx: Context, call: Call) -> str:
     shape = ctx.avals_in[0].shape
     if call.implementation == "xla":
@@ -50,8 +58,11 @@ def _why_plain(signature: Signature, platform: str, ctx: Context, call: Call) ->
     if 0 in shape:  # No error under "native": no kernel has anything to do.
         return "the array is empty"
     missing = _native.why_no_kernels(platform)
-    shapes = {name: aval.shape for name, aval in zip(call.operands, ctx.avals_in, strict=True)}
-    reason = missing or rows.why_unfit(signature, call, shapes) or compat.why_unreachable(ctx)
+    reason = (
+        missing
+        or launch.why_unfit(signature, call, _shapes(ctx, call))
+        or compat.why_unreachable(ctx)
+    )
     if reason and call.implementation == "native":
         raise ValueError(f'implementation="native" finds no kernel for {signature.name}: {reason}')
     if missing and platform in _GPU_PLATFORMS:
@@ -64,8 +75,13 @@ def _lower(signature: Signature, platform: str, ctx: Context, *values: Any, call
     reason = _why_plain(signature, platform, ctx, call)
     entry = record.mark(signature.name, first, "xla" if reason else platform, reason)
 
+    if not reason and launch.needs_transpose(signature, call, _shapes(ctx, call)):
+        entry.update(platform, "through a transpose")
+    if signature.overwrites and compat.is_callers_buffer(values[0]):  # XLA would copy it first.
+        signature = dataclasses.replace(signature, overwrites=None)
+
     def whole(operands: Arrays) -> Arrays:
-        run = Signature.evaluate if reason else rows.launch
+        run = Signature.evaluate if reason else launch.launch
         return run(signature, call, Rows(first.shape, call.axes), operands)
 
     def positional(*operands: Array) -> list[Array]:

@@ -8,7 +8,7 @@ import numpy as np
 from ..reference import norm
 from ..reference.activation import ACTIVATIONS
 from ..reference.quantize import ROUNDINGS
-from .call import Call, Role, Signature, with_derivatives
+from .call import Arrays, Call, ColumnTarget, Role, Signature, with_derivatives
 from .differentiation import Operation
 from .kernel import Kernel
 
@@ -40,19 +40,21 @@ def kept_besides_input(options: norm.NormOptions, operands: Collection[str]) -> 
     return [*statistics, *(name for name in parameters if name in operands)]
 
 
-def _keep(call: Call, varying: Collection[str]) -> list[str]:
-    return ["x", *kept_besides_input(call.options, call.operands)]
+def _keep(call: Call, operands: Arrays, varying: Collection[str]) -> list[str]:
+    return ["x", *kept_besides_input(call.options, operands)]
 
 
 def _declare(name: str) -> Operation:
-    forward = Signature(name, f"jaxnorm_{name}_forward_v1", ROLES, norm.forward, attributes)
-    backward = Signature(
-        f"{name}_backward",
-        f"jaxnorm_{name}_backward_v1",
-        with_derivatives(ROLES),
-        norm.backward,
-        attributes,
-    )
+    def signature(label: str, direction: str, roles: dict[str, Role], definition: Any) -> Signature:
+        inner = ColumnTarget(
+            f"jaxnorm_inner_{name}_{direction}_v1", True, lambda call: not call.options.quantize
+        )
+        return Signature(
+            label, f"jaxnorm_{name}_{direction}_v1", roles, definition, attributes, inner
+        )
+
+    forward = signature(name, "forward", ROLES, norm.forward)
+    backward = signature(f"{name}_backward", "backward", with_derivatives(ROLES), norm.backward)
     return Operation(Kernel(forward), Kernel(backward), _keep)
 
 

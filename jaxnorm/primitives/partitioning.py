@@ -70,8 +70,8 @@ def partition(
 
     def on_mesh(mesh: Any, spec: PartitionSpec) -> tuple[Program, Any, Any]:
         rows = ShardRows(shape, call.axes, spec, mesh.shape)
-        if rows.are_split and not signature.across_shards:
-            entry.update("xla", "the normalised axis is sharded")
+        if reason := rows.why_plain(signature):
+            entry.update("xla", reason)
         program = partial(run_on_shard, signature, call, rows, [a.shape for a in ctx.avals_in])
         ins = tuple(spec_for(aval.shape, shape, spec) for aval in ctx.avals_in)
         return program, ins, [spec_for(aval.shape, shape, spec) for aval in ctx.avals_out]
@@ -80,7 +80,7 @@ def partition(
         return ctx, _by_shard_map(ctx.avals_in[0].sharding, on_mesh)
     entry.is_provisional = True
     # Without a label, the persistent cache could serve another call's program for this one.
-    label = set_xla_metadata(jaxnorm=f"{signature.target} {call}")
+    label = set_xla_metadata(jaxnorm=f"{signature.name} {signature.overwrites} {call}")
     return compat.with_stand_in_mesh(ctx), label(_by_custom_partitioning(ctx, whole, on_mesh))
 
 

@@ -1,7 +1,7 @@
 """One custom call to the row engines, on one device's data.
 
 Neighbouring axes are folded into one wherever the same arrays vary along them, so a kernel sees few
-axes and no parameter is expanded over rows. common/ffi/call.h describes the call from its side.
+axes and no parameter is expanded over rows. common/ffi/row_call.h is the other side.
 """
 
 import dataclasses
@@ -18,6 +18,7 @@ from jax.core import max_dim, min_dim
 from ..reference.philox import Wide, strides_of
 from ..reference.rows import Rows, arithmetic_type
 from .call import Arrays, Call, Role, Shape, Signature, Slot
+from .custom_call import custom_call
 
 # From common/row_layout.h and common/row_workspace.h.
 _MAX_GROUP_AXES = 6
@@ -75,16 +76,14 @@ def _plan_folding(
     return _Folding((*runs, row), runs.index(max(reversed(walkable), key=length)))
 
 
+def are_last(axes: tuple[int, ...], shape: Shape) -> bool:
+    return all(axis in axes or shape[axis] == 1 for axis in range(axes[0] if axes else 0, 0))
+
+
 def why_unfit(signature: Signature, call: Call, shapes: Mapping[str, Shape]) -> str:
-    """Why the row engines cannot take a call; empty if they can."""
-    shape = shapes[call.operands[0]]
-    between = range(call.axes[0], 0) if call.axes else ()
-    if any(axis not in call.axes and shape[axis] != 1 for axis in between):
-        return "the normalised axes are not the last ones"
-    if (
-        len(_plan_folding(signature, call, Rows(shape, call.axes), shapes).runs) - 2
-        > _MAX_GROUP_AXES
-    ):
+    """Why the row engines cannot take a call whose axes are last; empty if they can."""
+    folding = _plan_folding(signature, call, Rows(shapes[call.operands[0]], call.axes), shapes)
+    if len(folding.runs) - 2 > _MAX_GROUP_AXES:
         return f"the parameters broadcast in more than {_MAX_GROUP_AXES + 1} runs of axes"
     return ""
 
@@ -117,12 +116,14 @@ def _workspace_size(shape: Shape, walk_axis: int, sums: int) -> int:
         part = math.prod(shape[:walk_axis]) * math.prod(shape[walk_axis + 1 :])
         # A part covers at most 256 rows, for accuracy, and at least 4 unless rows are very few.
         worthwhile = max_dim(min_dim(steps, 8), steps // 4)
-        size += sums * part * min_dim(worthwhile, max_dim(_PART_VALUES // part, steps // 256 + 1))
+        parts = min_dim(worthwhile, max_dim(_PART_VALUES // part, steps // 256 + 1))
+        size += 0 if parts == 1 else sums * part * parts
     return size
 
 
 def launch(signature: Signature, call: Call, rows: Rows, operands: Arrays) -> Arrays:
     """The call's results, from its kernel. `call.operands` gives the operands' order."""
+    assert signature.target
     first = operands[call.operands[0]]
     shape, real = first.shape, arithmetic_type(first.dtype)
     folding = _plan_folding(signature, call, rows, {name: a.shape for name, a in operands.items()})
@@ -144,14 +145,13 @@ def launch(signature: Signature, call: Call, rows: Rows, operands: Arrays) -> Ar
     written = [Slot(slot.name, real, walked) if slot in sums else slot for slot in call.results]
     types = [jax.ShapeDtypeStruct(folding.fold(s.shape_in(shape)), s.dtype) for s in written]
     workspace = _workspace_size(folding.fold(shape), folding.walk_axis, len(sums))
-    *results, _ = jax.ffi.ffi_call(
-        signature.target, [*types, jax.ShapeDtypeStruct((workspace,), real)]
-    )(
-        *given.values(),
-        operands=",".join(given),
-        results=",".join(slot.name for slot in written),
-        walk_axis=np.int64(folding.walk_axis),
-        **signature.attributes(call.options),
+    results = custom_call(
+        signature.target,
+        given,
+        dict(zip((slot.name for slot in written), types, strict=True)),
+        jax.ShapeDtypeStruct((workspace,), real),
+        {"walk_axis": np.int64(folding.walk_axis), **signature.attributes(call.options)},
+        signature.overwrites,
     )
     pairs = zip(written, results, strict=True)
     return signature.fit(call, {s.name: result.reshape(s.shape_in(shape)) for s, result in pairs})

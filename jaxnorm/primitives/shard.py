@@ -10,8 +10,8 @@ from jax import Array, lax
 from jax.sharding import PartitionSpec
 
 from ..reference.rows import Rows
-from .call import Call, Role, Shape, Signature
-from .rows import launch
+from .call import Arrays, Call, Role, Shape, Signature
+from .launch import launch
 
 
 def shared_axes(shape: Shape, call_shape: Shape) -> list[int]:
@@ -45,6 +45,15 @@ class ShardRows(Rows):
     def mesh_axes(self, axes: Iterable[int]) -> tuple[Any, ...]:
         return tuple(name for axis in axes for name in self._names[axis])
 
+    def why_plain(self, signature: Signature) -> str:
+        """Why a shard takes the definition; empty if it takes the kernel."""
+        if not self.are_split:
+            return ""
+        if not signature.across_shards:
+            return "the normalised axis is sharded"
+        uneven = any(self.shape[axis] % self.shards(axis) for axis in self.axes)
+        return "the normalised axis is sharded unevenly" if uneven else ""
+
     def shards(self, axis: int) -> int:
         return math.prod(self._mesh[name] for name in self._names[axis])
 
@@ -60,6 +69,9 @@ class ShardRows(Rows):
                 inside = index < self.shape[axis] - self.start(axis)
                 array = jnp.where(inside, array, jnp.asarray(filler, array.dtype))
         return array
+
+    def shards_in_row(self) -> int:
+        return math.prod(map(self.shards, self.axes))
 
     def sum_over_shards(self, array: Array) -> Array:
         return lax.psum(array, self.mesh_axes(self.axes))
@@ -88,12 +100,16 @@ def run_on_shard(
     summed = [slot for slot in call.results if signature.roles[slot.name] is Role.PARAM]
     slots = (s._replace(dtype=jnp.dtype(real)) if s in summed else s for s in call.results)
     local = call.replace(results=tuple(slots))
-    if not rows.are_split:
-        results = launch(signature, local, rows, operands)
-    elif signature.across_shards:
-        results = signature.across_shards(launch, rows, local, **operands)
-    else:
+
+    def on_own_part(call: Call, operands: Arrays) -> Arrays:
+        return launch(signature, call, rows, operands)
+
+    if rows.why_plain(signature):
         results = signature.evaluate(local, rows, operands)
+    elif rows.are_split and signature.across_shards:
+        results = signature.across_shards(on_own_part, rows, local, operands)
+    else:
+        results = on_own_part(local, operands)
     for slot in summed:
         split = rows.mesh_axes(axis for axis in slot.flat if rows.shape[axis] != 1)
         results[slot.name] = lax.psum(results[slot.name], split).astype(slot.dtype)

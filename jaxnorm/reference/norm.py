@@ -1,4 +1,4 @@
-"""Layer norm and RMS norm."""
+"""Layer norm and RMS norm. Group norm is a layer norm with a shortcut."""
 
 from typing import NamedTuple
 
@@ -24,7 +24,7 @@ def _shrink_for(spread: Array) -> Array:
     return jnp.where(spread > limit, shrink, jnp.ones_like(spread))
 
 
-def _standardize(rows: Rows, x: Array, options: NormOptions) -> tuple[Array, dict[str, Array]]:
+def standardize(rows: Rows, x: Array, options: NormOptions) -> tuple[Array, dict[str, Array]]:
     constant, stats = lax.stop_gradient(x), {}
     if options.centered:
         low, high = -rows.max(-constant), rows.max(constant)
@@ -50,9 +50,10 @@ def _scaled(array: Array, options: NormOptions, scale: Array | None) -> Array:
     return array if scale is None else array * (options.scale_offset + widen(scale))
 
 
-def _affine(array: Array, options: NormOptions, scale: Array | None, bias: Array | None) -> Array:
-    scaled = _scaled(array, options, scale)
-    return scaled if bias is None else scaled + widen(bias)
+def affine(
+    array: Array, options: NormOptions, scale: Array | None, *addends: Array | None
+) -> Array:
+    return sum((widen(a) for a in addends if a is not None), _scaled(array, options, scale))
 
 
 def forward(
@@ -62,9 +63,10 @@ def forward(
     scale: Array | None = None,
     bias: Array | None = None,
     given_scale: Array | None = None,
+    shortcut: Array | None = None,
 ) -> dict[str, Array]:
-    normalised, stats = _standardize(rows, widen(x), options)
-    y = ACTIVATIONS[options.activation](_affine(normalised, options, scale, bias))
+    normalised, stats = standardize(rows, widen(x), options)
+    y = ACTIVATIONS[options.activation](affine(normalised, options, scale, bias, shortcut))
     return stats | (
         quantize(rows, options.quantize, y, given_scale) if options.quantize else {"y": y}
     )
@@ -79,6 +81,7 @@ def backward(
     correction: Array | None = None,
     scale: Array | None = None,
     bias: Array | None = None,
+    shortcut: Array | None = None,
     dy: Array | None = None,
     dmean: Array | None = None,
     dvar: Array | None = None,
@@ -87,7 +90,7 @@ def backward(
     normalised = centred * rstd
     dz = jnp.zeros_like(normalised) if dy is None else widen(dy)
     if options.activation:
-        dz = pull_back(options.activation, _affine(normalised, options, scale, bias), dz)
+        dz = pull_back(options.activation, affine(normalised, options, scale, bias, shortcut), dz)
     g = _scaled(dz, options, scale)
     dx = g - normalised * rows.mean(g * normalised)
     dx = rstd * (dx - rows.mean(g) if options.centered else dx)
@@ -95,4 +98,4 @@ def backward(
         dx += dmean / rows.size(dx.dtype)
     if dvar is not None:
         dx += centred * (2 * dvar / rows.size(dx.dtype))
-    return {"dx": dx, "dscale": dz * normalised, "dbias": dz}
+    return {"dx": dx, "dscale": dz * normalised, "dbias": dz, "dshortcut": dz}

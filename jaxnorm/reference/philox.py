@@ -30,15 +30,11 @@ class Wide(NamedTuple):
 
     def times(self, word: Any) -> "Wide":
         word = jnp.asarray(word).astype(jnp.uint32)
-        return Wide(word * self.low, word * self.high + _high_product_by_halves(word, self.low))
+        return Wide(word * self.low, word * self.high + _high_product(word, self.low))
 
 
 def _high_product(a: Array, b: Any) -> Array:
-    return lax.mulhi(*jnp.broadcast_arrays(a, b))
-
-
-def _high_product_by_halves(a: Array, b: Any) -> Array:
-    """For code that may run on a shard, where custom_partitioning cannot compile `mulhi`."""
+    """By halves, because XLA cannot partition a program that has `lax.mulhi`."""
     (a1, a0), (b1, b0) = ((word >> np.uint32(16), word & np.uint32(0xFFFF)) for word in (a, b))
     middle = a1 * b0 + (a0 * b0 >> 16)
     return a1 * b1 + (middle >> 16) + (a0 * b1 + (middle & 0xFFFF) >> 16)
@@ -54,12 +50,11 @@ def strides_of(sizes: Sequence[Any]) -> list[Wide]:
     return strides
 
 
-def philox(counter: Sequence[Array], key: Sequence[Array], on_shard: bool = False) -> list[Array]:
-    high_product = _high_product_by_halves if on_shard else _high_product
+def philox(counter: Sequence[Array], key: Sequence[Array]) -> list[Array]:
     (c0, c1, c2, c3), (k0, k1) = counter, key
     first, second = np.uint32(0xD2511F53), np.uint32(0xCD9E8D57)
     for _ in range(10):
-        high0, high2 = high_product(c0, first), high_product(c2, second)
+        high0, high2 = _high_product(c0, first), _high_product(c2, second)
         c0, c1, c2, c3 = high2 ^ c1 ^ k0, c2 * second, high0 ^ c3 ^ k1, c0 * first
         k0, k1 = k0 + np.uint32(0x9E3779B9), k1 + np.uint32(0xBB67AE85)
     return [c0, c1, c2, c3]
@@ -82,7 +77,7 @@ def random_bits(rows: Rows, like: Array, key: Array, numbered: tuple[int, ...]) 
 
     words = [key[..., i] if i < key.shape[-1] else jnp.uint32(0) for i in range(4)]
     counter = [index.low >> 3 | index.high << 29, index.high >> 3, *words[2:]]
-    draw = philox(counter, words[:2], rows.are_split)
+    draw = philox(counter, words[:2])
     if whole_draws:
         halves = jnp.stack([word >> shift for word in draw for shift in (0, 16)], -1)
         return halves.reshape(*halves.shape[:-2], width) & 0xFFFF

@@ -21,8 +21,6 @@ class Rows:
     On one device's shard, a subclass adds the collectives.
     """
 
-    are_split = False  # Among devices.
-
     def __init__(self, shape: tuple[int, ...], axes: tuple[int, ...]) -> None:
         self.shape, self.axes = shape, axes
 

@@ -1,0 +1,79 @@
+// How a column operation sees its arrays: as (outer, before, groups, members, after).
+//
+// A *channel* is one member of one group. The operation reduces over `before`, `members` and
+// `after`. So channels-last images have after = 1, and channels-first ones before = 1, unless the
+// batch is reduced too.
+#pragma once
+
+#include "common/buffer.h"
+
+namespace jaxnorm {
+
+// The workspace holds this many numbers for a channel's summary. jaxnorm/primitives/columns.py
+// sizes it, also for sums along rows over slabs that are at least this wide.
+inline constexpr int kChannelSummarySize = 5;
+inline constexpr int kNarrowestRowSum = 32;
+
+struct ColumnLayout {
+  int64_t outer;
+  int64_t before;
+  int64_t groups;
+  int64_t members;
+  int64_t after;
+
+  JAXNORM_INLINE int64_t channels() const { return groups * members; }
+  JAXNORM_INLINE int64_t row_length() const { return channels() * after; }
+  JAXNORM_INLINE int64_t per_channel() const { return before * after; }
+  JAXNORM_INLINE int64_t elements() const { return outer * before * row_length(); }
+};
+
+// A few numbers for each outer index, or the same for all. Each is read once, so slowly will do.
+struct Table : Buffer {
+  int64_t outer_stride = 0;
+
+  template <typename Real>
+  JAXNORM_INLINE Real at(int64_t outer, int64_t index, Real absent = 0) const {
+    if (!data) return absent;
+    index += outer * outer_stride;
+    if (sizeof(Real) == 8 || dtype == Dtype::kFloat32) return as<Real>()[index];
+    const uint32_t bits = as<uint16_t>()[index], size = bits & 0x7fff;
+    if (dtype == Dtype::kBfloat16) return bits_as<float>(bits << 16);
+    const float value = size < 0x400
+                            ? size * 0x1p-24f
+                            : bits_as<float>((size << 13) + ((size < 0x7c00 ? 112u : 224u) << 23));
+    return bits & 0x8000 ? -value : value;
+  }
+};
+
+// For channels that are summarised in parts: each part's summary, and then each channel's.
+struct ChannelTable {
+  void* data;
+  int64_t channels;  // Of all outer indices.
+  int64_t parts;
+
+  static int64_t parts_that_fit(const ColumnLayout& layout, Dtype arithmetic,
+                                const Workspace& workspace) {
+    return workspace.bytes() /
+               (layout.outer * layout.channels() * kChannelSummarySize * size_of(arithmetic)) -
+           1;
+  }
+
+  static ChannelTable in(Workspace& workspace, const ColumnLayout& layout, int64_t parts,
+                         Dtype arithmetic) {
+    const int64_t channels = layout.outer * layout.channels();
+    return {workspace.take(channels * (parts + 1) * kChannelSummarySize * size_of(arithmetic)),
+            channels, parts};
+  }
+
+  template <typename Summary>
+  JAXNORM_INLINE Summary* merged() const {
+    return static_cast<Summary*>(data);
+  }
+
+  template <typename Summary>
+  JAXNORM_INLINE Summary* parts_of(int64_t channel) const {
+    return merged<Summary>() + channels + channel * parts;
+  }
+};
+
+}  // namespace jaxnorm

@@ -1,0 +1,89 @@
+// The signatures of softmax's and cross-entropy's targets.
+#include "common/ffi/targets.h"
+
+namespace jaxnorm {
+namespace {
+
+using enum Extent;
+
+Logits read_logits(RowCall& call) {
+  return {.x = call.operand("x", kFull, call.floats()),
+          .scale = call.row_parameter("scale", call.real()),
+          .fixed_scale = call.attribute<double>("fixed_scale"),
+          .soft_cap = call.attribute<double>("soft_cap"),
+          .bias = call.parameter("bias", call.floats()),
+          .where = call.parameter("where", Dtype::kBool),
+          .last_key = call.row_parameter("last_key", Dtype::kInt32)};
+}
+
+SavedExpSums saved_results(RowCall& call) {
+  return {call.result("maximum", kPerRow, call.real()),
+          call.result("log_sum", kPerRow, call.real())};
+}
+
+SavedExpSums saved_operands(RowCall& call) {
+  const SavedExpSums saved{call.operand("maximum", kPerRow, call.real()),
+                           call.operand("log_sum", kPerRow, call.real())};
+  Call::require(saved.maximum && saved.log_sum, "a saved statistic", "is missing");
+  return saved;
+}
+
+Classes read_classes(RowCall& call, SavedExpSums saved) {
+  const Classes classes{.layout = call.layout(),
+                        .logits = call.operand("logits", kFull, call.floats()),
+                        .labels = call.operand("labels", kPerRow, Dtype::kInt32),
+                        .soft_cap = call.attribute<double>("soft_cap"),
+                        .smoothing = call.attribute<double>("smoothing"),
+                        .ignore_index = call.attribute<int64_t>("ignore_index"),
+                        .saved = saved};
+  Call::require(classes.logits && classes.labels, "logits or labels", "is missing");
+  return classes;
+}
+
+}  // namespace
+
+SoftmaxForward read_softmax_forward(RowCall& call, bool log) {
+  const SoftmaxForward softmax{.layout = call.layout(),
+                               .log = log,
+                               .logits = read_logits(call),
+                               .y = call.result("y", kFull, call.floats()),
+                               .saved = saved_results(call)};
+  Call::require(bool{softmax.logits.x}, "x", "is missing");
+  return softmax;
+}
+
+SoftmaxBackward read_softmax_backward(RowCall& call, bool log) {
+  const Buffer y = call.operand("y", kFull, call.floats());
+  const SoftmaxBackward softmax{.layout = call.layout(),
+                                .log = log,
+                                .logits = read_logits(call),
+                                .y = y,
+                                .saved = y ? SavedExpSums{} : saved_operands(call),
+                                .dy = call.operand("dy", kFull, call.floats()),
+                                .dx = call.result("dx", kFull, call.floats()),
+                                .sums = {call.result("dbias", kColumnSums, call.real()),
+                                         call.result("dscale", kColumnSums, call.real())}};
+  Call::require(bool{softmax.dy}, "dy", "is missing");
+  Call::require(bool{y} != bool{softmax.logits.x}, "exactly one of x and y", "must be given");
+  const bool needs_x = log || softmax.logits.soft_cap > 0 || softmax.sums[SoftmaxBackward::kDscale];
+  Call::require(!(y && needs_x), "x", "is missing");
+  return softmax;
+}
+
+CrossEntropyForward read_cross_entropy_forward(RowCall& call) {
+  return {.classes = read_classes(call, saved_results(call)),
+          .loss = call.result("loss", kPerRow, call.real()),
+          .logsumexp = call.result("logsumexp", kPerRow, call.real())};
+}
+
+CrossEntropyBackward read_cross_entropy_backward(RowCall& call) {
+  const Classes classes = read_classes(call, saved_operands(call));
+  const CrossEntropyBackward loss{.classes = classes,
+                                  .dloss = call.operand("dloss", kPerRow, call.real()),
+                                  .dlogsumexp = call.operand("dlogsumexp", kPerRow, call.real()),
+                                  .dlogits = call.result("dlogits", kFull, classes.logits.dtype)};
+  Call::require(bool{loss.dlogits}, "dlogits", "is missing");
+  return loss;
+}
+
+}  // namespace jaxnorm

@@ -1,0 +1,15 @@
+// The sizes that both engines plan with.
+#pragma once
+
+#include <cstdint>
+
+namespace jaxnorm::cpu {
+
+// Arrays are worked on in tiles of at most this many values, which stay in the first two caches.
+inline constexpr int kTileWidth = 4096;
+// Enough work to be worth waking a thread: about 20 microseconds.
+inline constexpr int64_t kTaskElements = 1 << 16;
+// Smaller results are left in the caches for whatever reads them next.
+inline constexpr int64_t kStreamingBytes = 16 << 20;
+
+}  // namespace jaxnorm::cpu

@@ -1,0 +1,160 @@
+// Folds: reductions of rows that write only a few numbers for each.
+//
+// Nothing has to stay on chip, so each thread runs through its share of a row alone and the team
+// meets once, at the end. At one read of 16-bit values there is no time for more.
+//
+// An operation is a struct with
+//   Types, Real, Summary
+//   add(summary, values, inside)   takes more values; a bit of `inside` is 0 outside the row
+//   finish(row, summary)           called by one thread
+#pragma once
+
+#include "cuda/core/device.h"
+#include "cuda/core/pack.cuh"
+#include "cuda/core/team.cuh"
+#include "cuda/tuning/fold_plan.h"
+
+namespace jaxnorm::gpu {
+
+template <typename Op>
+struct FoldArguments {
+  Op op;
+  Buffer x;
+  int64_t rows;
+  int64_t width;
+  FoldPlan plan;
+  typename Op::Summary* of_chunks;
+};
+
+// A thread's packs of one chunk, a batch at a time. Columns count from the chunk's first pack.
+template <typename T>
+class Batches {
+ public:
+  static constexpr int kPacks = 8 / sizeof(T);  // 64 bytes.
+  static constexpr uint32_t kEveryElement = ~0u >> (32 - kPacks * kPackSize);
+
+  struct Batch {
+    Pack<T> packs[kPacks];
+    uint32_t inside;
+  };
+
+  JAXNORM_DEVICE Batches(const T* start, int begin, int end, int team)
+      : start_(start),
+        begin_(begin),
+        end_(end),
+        stride_(team * kPackSize),
+        column_(threadIdx.x % team * kPackSize),
+        whole_end_(reinterpret_cast<uintptr_t>(start) % sizeof(uint4) == 0 ? end : 0) {}
+
+  JAXNORM_DEVICE Batch next() {
+    Batch batch;
+    if (__builtin_expect(
+            column_ >= begin_ && column_ + (kPacks - 1) * stride_ + kPackSize <= whole_end_,
+            true)) {
+      unrolled<kPacks>(
+          [&](int p) { batch.packs[p] = Pack<T>::load(start_ + column_ + p * stride_); });
+      batch.inside = kEveryElement;
+    } else {
+      batch = {};
+      unrolled<kPacks>([&](int p) {
+        batch.inside |= load_edge(column_ + p * stride_, batch.packs[p]) << p * kPackSize;
+      });
+    }
+    column_ += kPacks * stride_;
+    return batch;
+  }
+
+ private:
+  JAXNORM_DEVICE uint32_t load_edge(int column, Pack<T>& pack) const {
+    if (column >= end_) return 0;
+    if (column >= begin_ && column + kPackSize <= whole_end_) {
+      pack = Pack<T>::load(start_ + column);
+      return 0xff;
+    }
+    T elements[kPackSize] = {};
+    uint32_t inside = 0;
+    unrolled<kPackSize>([&](int e) {
+      if (column + e < begin_ || column + e >= end_) return;
+      elements[e] = start_[column + e];
+      inside |= 1u << e;
+    });
+    memcpy(&pack, elements, sizeof pack);
+    return inside;
+  }
+
+  const T* start_;
+  int begin_;
+  int end_;
+  int stride_;
+  int column_;
+  int whole_end_;
+};
+
+template <typename Op>
+__global__ void __launch_bounds__(kFoldThreads)
+    jaxnorm_fold(const __grid_constant__ FoldArguments<Op> arguments) {
+  const FoldPlan& plan = arguments.plan;
+  const int64_t job = (int64_t{blockIdx.x} * kFoldThreads + threadIdx.x) >> (__ffs(plan.team) - 1);
+  const uint32_t chunks = plan.chunks, chunk = chunks > 1 ? blockIdx.x % chunks : 0;
+  const int64_t row = chunks > 1 ? blockIdx.x / chunks : job;
+
+  typename Op::Summary summary{};
+  if (row < arguments.rows) {
+    Op::Types::with(arguments.x.dtype, [&]<typename T>(T) {
+      // Packs start at multiples of 8 in the whole array.
+      const int chunk_width = plan.chunk_packs * kPackSize;
+      const int64_t offset = row * arguments.width;
+      const int64_t first = int64_t{chunk} * chunk_width - offset % kPackSize;
+      Batches<T> batches(arguments.x.template as<T>() + offset + first, greater<int64_t>(-first, 0),
+                         lesser<int64_t>(arguments.width - first, chunk_width), plan.team);
+      for (auto batch = batches.next(); batch.inside;) {
+        Values<typename Op::Real, Batches<T>::kPacks> values;
+        unrolled<Batches<T>::kPacks>([&](int p) { batch.packs[p].widen_to(values.pack(p)); });
+        const uint32_t inside = batch.inside;
+        batch = batches.next();  // It arrives during the arithmetic.
+        arguments.op.add(summary, values, inside);
+      }
+    });
+  }
+  summary = merge_threads(summary, plan.team);
+  if (threadIdx.x % plan.team != 0 || row >= arguments.rows) return;
+  if (chunks > 1) {
+    arguments.of_chunks[blockIdx.x] = summary;
+  } else {
+    arguments.op.finish(row, summary);
+  }
+}
+
+// One block for each row.
+template <typename Op>
+__global__ void jaxnorm_finish_fold(const __grid_constant__ FoldArguments<Op> arguments) {
+  const int64_t chunks = arguments.plan.chunks;
+  const auto* of_chunk = arguments.of_chunks + blockIdx.x * chunks;
+  auto summary = threadIdx.x < chunks ? of_chunk[threadIdx.x] : typename Op::Summary{};
+  for (int64_t chunk = threadIdx.x + blockDim.x; chunk < chunks; chunk += blockDim.x) {
+    summary = merge(summary, of_chunk[chunk]);
+  }
+  summary = chunks < kWarpSize ? merge_lanes(summary, chunks) : merge_threads(summary, blockDim.x);
+  if (threadIdx.x == 0) arguments.op.finish(blockIdx.x, summary);
+}
+
+template <typename Op>
+void run_fold(const Op& op, Buffer x, int64_t rows, int64_t width, Workspace workspace,
+              Stream stream) {
+  using Summary = typename Op::Summary;
+  const FoldPlan plan = plan_fold(width);
+  FoldArguments<Op> arguments{op, x, rows, width, plan, nullptr};
+  if (plan.chunks > 1) {
+    arguments.of_chunks =
+        static_cast<Summary*>(workspace.take(rows * plan.chunks * sizeof(Summary)));
+  }
+  const int64_t blocks = ceil_div<int64_t>(rows * plan.chunks * plan.team, kFoldThreads);
+  launch(reinterpret_cast<const void*>(jaxnorm_fold<Op>), {blocks, kFoldThreads}, &arguments,
+         stream);
+  if (plan.chunks == 1) return;
+  const int threads = plan.chunks <= 4 * kWarpSize ? kWarpSize : kMaxBlockThreads;
+  launch(reinterpret_cast<const void*>(jaxnorm_finish_fold<Op>), {rows, threads}, &arguments,
+         stream);
+}
+
+}  // namespace jaxnorm::gpu

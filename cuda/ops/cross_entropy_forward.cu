@@ -1,0 +1,66 @@
+// Cross-entropy, forward.
+#include "cuda/engine/fold.cuh"
+#include "cuda/ops/logits.cuh"
+#include "cuda/ops/ops.h"
+#include "cuda/ops/variants.cuh"
+
+namespace jaxnorm::gpu {
+namespace {
+
+template <typename StoredTypes>
+struct CrossEntropyForwardOp {
+  using Types = StoredTypes;
+  using Real = typename Types::Real;
+  using Summary = ClassSums<Real>;
+
+  CrossEntropyForward loss;
+  SoftCap<Real> cap;
+  Real per_class;  // 0 without smoothing.
+
+  explicit CrossEntropyForwardOp(const CrossEntropyForward& loss)
+      : loss(loss),
+        cap(loss.classes.soft_cap),
+        per_class(loss.classes.smoothing > 0 ? 1.0 / loss.classes.layout.width : 0) {}
+
+  template <typename Held>
+  JAXNORM_DEVICE void add(Summary& sums, Held& z, uint32_t inside) const {
+    constexpr int kSize = Held::kSize;
+    const bool whole = __popc(inside) == kSize;
+    if (cap) unrolled<kSize>([&](int i) { z[i] = cap.logit(cap.tanh(z[i])); });
+    if (!whole) unrolled<kSize>([&](int i) { z[i] = inside >> i & 1 ? z[i] : -kInfinity<Real>; });
+
+    const Real maximum = largest_of(z, sums.exps.maximum);
+    const Real sum = sum_of<kSize>([&](int i) { return exp_below(z[i], maximum); });
+    if (per_class > 0) {
+      if (!whole) unrolled<kSize>([&](int i) { z[i] = inside >> i & 1 ? z[i] : maximum; });
+      sums.gap = sums.gap_below(maximum) +
+                 sum_of<kSize>([&](int i) { return (maximum - z[i]) * per_class; });
+      sums.share += __popc(inside) * per_class;
+    }
+    sums.exps = {maximum, fma(sums.exps.sum, exp_below(sums.exps.maximum, maximum), sum)};
+  }
+
+  JAXNORM_DEVICE void finish(int64_t row, Summary sums) const {
+    const Buffer& logits = loss.classes.logits;
+    loss.finish(row, sums, [&](int32_t label) {
+      Real logit;
+      Types::with(logits.dtype, [&]<typename T>(T) {
+        logit = widen(logits.as<T>()[row * loss.classes.layout.width + label]);
+      });
+      return cap ? cap.logit(cap.tanh(logit)) : logit;
+    });
+  }
+};
+
+}  // namespace
+
+void run(const CrossEntropyForward& loss, Workspace workspace, Stream stream) {
+  const Classes& classes = loss.classes;
+  const auto launch = [&]<typename Types>(Types) {
+    run_fold(CrossEntropyForwardOp<Types>(loss), classes.logits, classes.layout.rows(),
+             classes.layout.width, workspace, stream);
+  };
+  with_types({classes.logits}, true, launch, launch);
+}
+
+}  // namespace jaxnorm::gpu

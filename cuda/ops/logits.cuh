@@ -1,0 +1,60 @@
+// The load of softmax and cross-entropy: scale, cap, bias and masks.
+#pragma once
+
+#include "common/softmax.h"
+#include "common/tanh.h"
+#include "cuda/core/pack.cuh"
+
+namespace jaxnorm::gpu {
+
+template <typename Real>
+JAXNORM_DEVICE Real exp_below(Real logit, Real maximum) {
+  return Math<Real>::exp2((logit - maximum) * kLog2E<Real>);
+}
+
+// At least `least`. NaN is ignored.
+template <typename Real, int kPacks>
+JAXNORM_DEVICE Real largest_of(const Values<Real, kPacks>& values, Real least) {
+  Real chain[2] = {least, values[0]};
+  unrolled<kPacks * kPackSize - 1>(
+      [&](int i) { chain[i % 2] = fmax(chain[i % 2], values[i + 1]); });
+  return fmax(chain[0], chain[1]);
+}
+
+// The sum of `term(i)`. Two chains halve the latency.
+template <int kCount, typename Term>
+JAXNORM_DEVICE auto sum_of(Term term) {
+  decltype(term(0)) chain[2] = {term(0), term(1)};
+  unrolled<kCount - 2>([&](int i) { chain[i % 2] += term(i + 2); });
+  return chain[0] + chain[1];
+}
+
+template <typename Real>
+struct SoftCap {
+  Real cap;
+  Real inverse;
+
+  explicit SoftCap(double cap) : cap(cap), inverse(cap > 0 ? 1 / cap : 0) {}
+
+  JAXNORM_DEVICE explicit operator bool() const { return cap > 0; }
+  JAXNORM_DEVICE Real tanh(Real t) const { return tanh_of<Math<Real>>(t * inverse); }
+  // As an fma, which no later subtraction can fuse with: the logit is rounded once.
+  JAXNORM_DEVICE Real logit(Real tanh, Real bias = 0) const { return fma(cap, tanh, bias); }
+};
+
+// `Logits`, with its numbers in the arithmetic's type.
+template <typename Real>
+struct LogitsSource : Logits {
+  SoftCap<Real> cap;
+  Real usual_scale;
+
+  explicit LogitsSource(const Logits& logits)
+      : Logits(logits), cap(logits.soft_cap), usual_scale(logits.fixed_scale) {}
+
+  template <typename Walk>
+  JAXNORM_DEVICE Real scale_in(const Walk& walk) const {
+    return scale ? walk.template number<Real>(scale) : usual_scale;
+  }
+};
+
+}  // namespace jaxnorm::gpu

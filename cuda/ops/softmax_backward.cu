@@ -1,0 +1,151 @@
+// Softmax and log-softmax, backward.
+#include "cuda/engine/rows.cuh"
+#include "cuda/ops/logits.cuh"
+#include "cuda/ops/ops.h"
+#include "cuda/ops/variants.cuh"
+
+namespace jaxnorm::gpu {
+namespace {
+
+template <typename StoredTypes>
+struct SoftmaxGradient {
+  using Types = StoredTypes;
+  using Real = typename Types::Real;
+  using Summaries = std::tuple<Sum<Real>>;
+  enum { kInput, kDy, kStreams };
+  static constexpr int kMaxPacks = max_packs<Types>(4, 2);
+  static constexpr bool kMasksOverhang = true;
+
+  LogitsSource<Real> logits;
+  bool log;
+  SavedExpSums saved;
+  Buffer dx;
+  bool wants_dbias;
+  bool wants_dscale;
+};
+
+template <typename Types>
+struct FromResult : SoftmaxGradient<Types> {
+  using Real = typename Types::Real;
+
+  template <typename Walk>
+  JAXNORM_DEVICE void operator()(Walk& walk) const {
+    using Held = typename Walk::Held;
+    constexpr int kSize = Held::kSize;
+    const Real scale = this->logits.scale_in(walk);
+    Held dbias{};
+
+    while (walk.next_row()) {
+      Held y = walk.read(this->kInput), d = walk.read(this->kDy);
+      walk.fill_overhang(y, 0);
+      // Where y is 0 the cotangent may be anything, as that of a logarithm is.
+      unrolled<kSize>([&](int i) { d[i] = y[i] == 0 ? 0 : y[i] * d[i]; });
+      Sum<Real> mean;
+      const auto of_tile = [&] {
+        return Sum<Real>{walk.team().sum(sum_of<kSize>([&](int i) { return d[i]; }))};
+      };
+      if (!walk.summarize(mean, of_tile)) continue;
+      if (__builtin_expect(mean.value - mean.value == 0, true)) {
+        unrolled<kSize>([&](int i) { d[i] = fma(-y[i], mean.value, d[i]); });
+      } else {
+        unrolled<kSize>([&](int i) { d[i] = y[i] == 0 ? 0 : kNan<Real>; });
+      }
+      if (this->wants_dbias) unrolled<kSize>([&](int i) { dbias[i] += d[i]; });
+      if (scale != 1) unrolled<kSize>([&](int i) { d[i] *= scale; });
+      if (Types::kUniform || this->dx) walk.write(this->dx, d);
+    }
+    walk.store_sum(SoftmaxBackward::kDbias, dbias);
+  }
+};
+
+// The kernels for one type serve log-softmax with no bias, no cap and no gradient of the scale.
+template <typename Types>
+struct FromLogits : SoftmaxGradient<Types> {
+  using Real = typename Types::Real;
+  static constexpr bool kGeneral = !Types::kUniform;
+
+  template <typename Walk>
+  JAXNORM_DEVICE void operator()(Walk& walk) const {
+    using Held = typename Walk::Held;
+    constexpr int kSize = Held::kSize;
+    const SoftCap<Real>& cap = this->logits.cap;
+    const bool log = !kGeneral || this->log, capped = kGeneral && cap;
+    RowReader<Real, 2> saved(walk, {this->saved.maximum.data, this->saved.log_sum.data});
+    const Held bias = kGeneral ? walk.columns(this->logits.bias) : Held{};
+    const uint32_t kept = walk.kept(this->logits.where);
+    const Real scale = this->logits.scale_in(walk);
+    Held dbias{}, dscale{};
+
+    while (walk.next_row()) {
+      const auto stats = saved.read(walk);
+      const Real maximum = stats[0], shift = stats[1] * -kLog2E<Real>;
+      Held p = walk.read(this->kInput), d = walk.read(this->kDy);
+      if (capped) {
+        unrolled<kSize>([&](int i) { p[i] = cap.logit(cap.tanh(p[i] * scale), bias[i]); });
+      } else {
+        unrolled<kSize>([&](int i) { p[i] = fma(p[i], scale, bias[i]); });
+      }
+      unrolled<kSize>(
+          [&](int i) { p[i] = Math<Real>::exp2(fma(p[i] - maximum, kLog2E<Real>, shift)); });
+      if (!log) unrolled<kSize>([&](int i) { d[i] *= p[i]; });
+      walk.mask(d, kept, 0);
+
+      Sum<Real> total;
+      const auto of_tile = [&] {
+        return Sum<Real>{walk.team().sum(sum_of<kSize>([&](int i) { return d[i]; }))};
+      };
+      if (!walk.summarize(total, of_tile)) continue;
+      unrolled<kSize>([&](int i) { d[i] = fma(-p[i], total.value, d[i]); });
+      walk.mask(d, kept, 0);
+      if (kGeneral && this->wants_dbias) unrolled<kSize>([&](int i) { dbias[i] += d[i]; });
+      if (capped || (kGeneral && this->wants_dscale)) {
+        compiler_fence();  // Registers cannot keep x as well.
+        const Held x = walk.read(this->kInput);
+        unrolled<kSize>([&](int i) {
+          const Real tanh = capped ? cap.tanh(x[i] * scale) : 0;
+          if (d[i] != 0) d[i] *= fma(-tanh, tanh, Real{1});
+          if (d[i] != 0) dscale[i] = fma(d[i], x[i], dscale[i]);
+        });
+      }
+      if (scale != 1) unrolled<kSize>([&](int i) { d[i] *= scale; });
+      if (!kGeneral || this->dx) walk.write(this->dx, d);
+    }
+    if (kGeneral) {
+      walk.store_sum(SoftmaxBackward::kDbias, dbias);
+      walk.store_sum(SoftmaxBackward::kDscale, dscale);
+    }
+  }
+};
+
+}  // namespace
+
+void run(const SoftmaxBackward& softmax, Workspace workspace, Stream stream) {
+  const Logits& logits = softmax.logits;
+  const Buffer streams[] = {softmax.y ? softmax.y : logits.x, softmax.dy};
+  const bool wants_dbias{softmax.sums[SoftmaxBackward::kDbias]};
+  const bool wants_dscale{softmax.sums[SoftmaxBackward::kDscale]};
+  const bool sums = wants_dbias || wants_dscale;
+  const RowJob job{.layout = softmax.layout,
+                   .arithmetic = arithmetic_type(softmax.dy.dtype),
+                   .streams = streams,
+                   .results = {&softmax.dx, 1},
+                   .sums = softmax.sums,
+                   .summaries = 1,
+                   .tuning = sums ? kBackwardTuning : kForwardTuning,
+                   .last_read = logits.last_key};
+  const auto launch = [&]<typename Types>(Types) {
+    const SoftmaxGradient<Types> gradient{LogitsSource<typename Types::Real>(logits),
+                                          softmax.log,
+                                          softmax.saved,
+                                          softmax.dx,
+                                          wants_dbias,
+                                          wants_dscale};
+    softmax.y ? run_rows(FromResult<Types>{gradient}, job, workspace, stream)
+              : run_rows(FromLogits<Types>{gradient}, job, workspace, stream);
+  };
+  const bool plain_log = softmax.log && !sums && !logits.bias && logits.soft_cap == 0;
+  with_types({streams[0], softmax.dy, softmax.dx}, softmax.dx && (softmax.y || plain_log), launch,
+             launch);
+}
+
+}  // namespace jaxnorm::gpu

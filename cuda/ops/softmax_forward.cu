@@ -1,0 +1,98 @@
+// Softmax and log-softmax, forward.
+#include "cuda/engine/rows.cuh"
+#include "cuda/ops/logits.cuh"
+#include "cuda/ops/ops.h"
+#include "cuda/ops/variants.cuh"
+
+namespace jaxnorm::gpu {
+namespace {
+
+template <typename StoredTypes>
+struct SoftmaxForwardOp {
+  using Types = StoredTypes;
+  using Real = typename Types::Real;
+  using Summaries = std::tuple<ExpSum<Real>>;
+  enum { kX, kStreams };
+  static constexpr int kMaxPacks = max_packs<Types>(4, 3);
+  static constexpr bool kMasksOverhang = true;
+
+  LogitsSource<Real> logits;
+  bool log;
+  Buffer y;
+  SavedExpSums saved;
+
+  template <typename Walk>
+  JAXNORM_DEVICE void operator()(Walk& walk) const {
+    using Held = typename Walk::Held;
+    constexpr int kSize = Held::kSize;
+    const Held bias = walk.columns(logits.bias);
+    const uint32_t kept = walk.kept(logits.where);
+    const Real scale = logits.scale_in(walk);
+    const RowWriter<Real, 2> stats(walk, {saved.maximum.data, saved.log_sum.data});
+
+    while (walk.next_row()) {
+      Held z = walk.read(kX);
+      if (logits.cap) {
+        unrolled<kSize>(
+            [&](int i) { z[i] = logits.cap.logit(logits.cap.tanh(z[i] * scale), bias[i]); });
+      } else {
+        unrolled<kSize>([&](int i) { z[i] = fma(z[i], scale, bias[i]); });
+      }
+      walk.mask(z, kept, -kInfinity<Real>);
+
+      // Softmax turns z into the tile's exponentials. Log-softmax keeps it.
+      ExpSum<Real> row, tile;
+      bool has_tile = false;
+      const auto of_tile = [&] {
+        const Real maximum = walk.team().max(largest_of(z, kLowest<Real>));
+        const Real sum =
+            log ? sum_of<kSize>([&](int i) { return exp_below(z[i], maximum); })
+                : sum_of<kSize>([&](int i) { return z[i] = exp_below(z[i], maximum); });
+        has_tile = true;
+        return tile = {maximum, walk.team().sum(sum)};
+      };
+      if (!walk.summarize(row, of_tile)) continue;
+      const Real log_sum = log || saved.log_sum ? row.log_sum() : 0;
+      stats.write(walk, {row.maximum, log_sum});
+      if (!Types::kUniform && !y) continue;
+
+      if (__builtin_expect(!row.is_regular(), false)) {
+        z = Held::filled(kNan<Real>);
+        walk.mask(z, kept, log ? -kInfinity<Real> : 0);
+      } else if (log) {
+        unrolled<kSize>([&](int i) { z[i] = (z[i] - row.maximum) - log_sum; });
+      } else {
+        Real factor = Math<Real>::reciprocal(row.sum);
+        if (!has_tile) {
+          unrolled<kSize>([&](int i) { z[i] = exp_below(z[i], row.maximum); });
+        } else if (Walk::kHasTiles) {
+          factor *= exp_below(tile.maximum, row.maximum);
+        }
+        unrolled<kSize>([&](int i) { z[i] *= factor; });
+      }
+      walk.write(y, z);
+    }
+  }
+};
+
+}  // namespace
+
+void run(const SoftmaxForward& softmax, Workspace workspace, Stream stream) {
+  const Logits& logits = softmax.logits;
+  const RowJob job{.layout = softmax.layout,
+                   .arithmetic = arithmetic_type(logits.x.dtype),
+                   .streams = {&logits.x, 1},
+                   .results = {&softmax.y, 1},
+                   .sums = {},
+                   .summaries = 1,
+                   .tuning = kForwardTuning,
+                   .last_read = logits.last_key};
+  const auto launch = [&]<typename Types>(Types) {
+    const LogitsSource<typename Types::Real> source(logits);
+    run_rows(SoftmaxForwardOp<Types>{source, softmax.log, softmax.y, softmax.saved}, job, workspace,
+             stream);
+  };
+  with_types({logits.x, softmax.y}, bool{softmax.y}, launch, launch);
+}
+
+}  // namespace jaxnorm::gpu

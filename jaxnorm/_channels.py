@@ -1,0 +1,188 @@
+"""What the norms over channels share: their settings, and the step from those to a call and back."""
+
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.typing import ArrayLike, DTypeLike
+
+from . import _arguments as check
+from .primitives import batch_norm
+from .primitives import channel_norm as primitives
+from .primitives.batch_norm import Replicas
+from .primitives.call import Arrays, Call, Slot
+from .primitives.partitioning import align
+from .reference.norm import NormOptions
+from .reference.rows import Rows, arithmetic_type, widen
+from .stats import Stats
+
+
+class Grouping(NamedTuple):
+    """Which values share statistics."""
+
+    channel_axis: int
+    batch_dims: int | None  # None for batch norm.
+    num_groups: int | None = None  # None makes each channel a group.
+    replicas: Replicas = Replicas()
+
+
+class _Settings(NamedTuple):
+    options: NormOptions
+    grouping: Grouping
+    dtype: np.dtype | None
+    unrounded: bool  # Whether y stays in the arithmetic's type.
+    return_stats: bool
+    implementation: check.Implementation
+
+
+def normalise(
+    grouping: Grouping,
+    x: ArrayLike,
+    scale: ArrayLike | None,
+    bias: ArrayLike | None,
+    stats: Stats | None,
+    epsilon: float,
+    scale_offset: float,
+    activation: check.Activation,
+    shortcut: ArrayLike | None,
+    dtype: DTypeLike | None,
+    return_stats: bool,
+    implementation: check.Implementation,
+) -> Any:
+    fused, unfused = check.split_activation(activation)
+    if stats is not None and (not isinstance(stats, Stats) or stats.mean is None):
+        raise TypeError(f"stats must be a jaxnorm.Stats with a mean and a variance, not {stats!r}")
+    settings = _Settings(
+        NormOptions(
+            True,
+            check.number("epsilon", epsilon, lowest=0),
+            check.number("scale_offset", scale_offset),
+            fused,
+        ),
+        grouping,
+        check.float_type(dtype),
+        unfused is not None,
+        check.flag("return_stats", return_stats),
+        check.chosen_implementation(implementation),
+    )
+    y, measured = _bind(x, scale, bias, shortcut, stats and (stats.mean, stats.var), settings)
+    if unfused:  # Outside `jit`, where each new function would be compiled.
+        y = unfused(y).astype(settings.dtype or check.floats("x", x).dtype)
+    return (y, stats or measured) if return_stats else y
+
+
+class _View:
+    """x with its channel axis split into groups and their members."""
+
+    def __init__(self, x: Array, grouping: Grouping) -> None:
+        self.x, self.batch_dims, self._groups = x, grouping.batch_dims or 0, grouping.num_groups
+        self._axis = (
+            check.negative_axes("channel_axis", (grouping.channel_axis,), x.shape)[0] + x.ndim
+        )
+        self._channels = x.shape[self._axis]
+        if not 0 <= self.batch_dims <= self._axis:
+            raise ValueError(
+                f"batch_dims={self.batch_dims} must count axes before channel_axis={grouping.channel_axis} in the shape {x.shape}"
+            )
+        if self._groups is not None and (self._groups < 1 or self._channels % self._groups):
+            raise ValueError(f"num_groups={self._groups} must divide the {self._channels} channels")
+        rank = x.ndim + (self._groups is not None)
+        self.axes = tuple(
+            axis - rank for axis in range(self.batch_dims, rank) if axis != self._axis
+        )
+
+    def split(self, array: Array) -> Array:
+        """A new last axis stands in where no axis is normalised."""
+        if self._groups is not None:
+            groups = (self._groups, self._channels // self._groups)
+            array = array.reshape(
+                *array.shape[: self._axis], *groups, *array.shape[self._axis + 1 :]
+            )
+        return array if self.axes else array[..., None]
+
+    def per_channel(self, name: str, value: ArrayLike, batched: bool) -> Array:
+        array, batch = check.real_array(name, value), self.x.shape[: self.batch_dims * batched]
+        if array.shape[-1:] != (self._channels,) or not check.broadcasts_to(
+            array.shape[:-1], batch
+        ):
+            other = f" or {(*batch, self._channels)}" if batch else ""
+            raise ValueError(
+                f"{name} has the shape {array.shape}, but must have the shape {(self._channels,)}{other}"
+            )
+        own = (*range(self.batch_dims - array.ndim + 1, self.batch_dims), self._axis)
+        return self.split(
+            lax.expand_dims(
+                check.readable(array, self.x), [a for a in range(self.x.ndim) if a not in own]
+            )
+        )
+
+
+def _with_given(operands: Arrays, options: NormOptions, mean: Array, var: Array) -> Arrays:
+    """The kernel takes constant statistics. Their derivatives go by way of the scale and the bias."""
+    rstd = lax.rsqrt(var + options.epsilon)
+    constant = lax.stop_gradient({"mean": mean, "rstd": rstd})
+    usable = (constant["rstd"] > 0) & jnp.isfinite(constant["rstd"])
+    rstd = jnp.where(usable, rstd, 1)
+    factor = options.scale_offset + widen(operands["scale"]) if "scale" in operands else 1
+    bias = (constant["mean"] - mean) * rstd * factor
+    return (
+        operands
+        | constant
+        | {
+            "scale": factor * (1 + (rstd - lax.stop_gradient(rstd)) / lax.stop_gradient(rstd)),
+            "bias": bias + widen(operands["bias"]) if "bias" in operands else bias,
+        }
+    )
+
+
+@partial(jax.jit, static_argnums=5)
+def _bind(
+    x: Any, scale: Any, bias: Any, shortcut: Any, given: Any, settings: _Settings
+) -> tuple[Array, Stats | None]:
+    x, grouping = check.floats("x", x), settings.grouping
+    view, real, dtype = _View(x, grouping), arithmetic_type(x.dtype), settings.dtype or x.dtype
+    operands = {"x": view.split(x)}
+    for name, value in (("scale", scale), ("bias", bias)):
+        if value is not None:
+            operands[name] = view.per_channel(name, value, True)
+    if shortcut is not None:
+        operands["shortcut"] = view.split(check.readable(check.like_x("shortcut", shortcut, x), x))
+    call = Call(
+        results=(
+            Slot(
+                "y", dtype if check.is_computed_like(dtype, x) and not settings.unrounded else real
+            ),
+        ),
+        axes=view.axes or (-1,),
+        options=settings.options,
+        implementation=settings.implementation,
+    )
+
+    is_batch_norm = grouping.batch_dims is None
+    if given:
+        mean, var = (
+            view.per_channel(f"stats.{name}", value, False).astype(real)
+            for name, value in zip(("mean", "var"), given, strict=True)
+        )
+        operation = primitives.batch_norm if is_batch_norm else primitives.instance_norm_with_stats
+        results = operation(
+            call.replace(options=call.options._replace(scale_offset=0.0)),
+            **_with_given(operands, call.options, mean, var),
+        )
+    elif is_batch_norm:
+        results = batch_norm.train(call, grouping.replicas, align(operands))
+    else:
+        operation = (
+            primitives.instance_norm if grouping.num_groups is None else primitives.group_norm
+        )
+        slots = (Slot(name, real, call.axes) for name in ("mean", "var") if settings.return_stats)
+        results = operation(call.replace(results=(*call.results, *slots)), **operands)
+
+    y = results["y"].reshape(x.shape).astype(real if settings.unrounded else dtype)
+    if given or not settings.return_stats:
+        return y, None
+    size = Rows(operands["x"].shape, call.axes).size(real) * grouping.replicas.count()
+    return y, Stats(results["mean"].squeeze(call.axes), results["var"].squeeze(call.axes), size)

@@ -1,0 +1,113 @@
+"""The column engines' kernels: group norm, moments, and normalising with given statistics."""
+
+from collections.abc import Callable, Collection
+from typing import Any
+
+from ..reference import moments as reference
+from ..reference import norm as norm_reference
+from ..reference.moments import STATISTICS
+from . import norm
+from .call import Arrays, Call, ColumnTarget, Role, Signature, with_derivatives
+from .differentiation import Operation
+from .kernel import Kernel
+from .shard import ShardRows
+
+Launch = Callable[[Call, Arrays], Arrays]
+
+_ROLES = norm.ROLES | {"shortcut": Role.FULL}
+_GIVEN_ROLES = (
+    _ROLES
+    | dict.fromkeys(("mean", "correction", "rstd"), Role.PARAM)
+    | dict.fromkeys(("shift", "stretch"), Role.ROW)
+)
+
+
+class _Backward(Kernel):
+    """Without an activation, the shortcut's gradient is the cotangent, and is not written."""
+
+    def __call__(self, call: Call, operands: Arrays) -> Arrays:
+        passes = "dy" in operands and not call.options.activation
+        passed = {
+            s.name: operands["dy"].astype(s.dtype)
+            for s in call.results
+            if passes and s.name == "dshortcut"
+        }
+        rest = tuple(slot for slot in call.results if slot.name not in passed)
+        return passed | (super().__call__(call.replace(results=rest), operands) if rest else {})
+
+
+def keep(call: Call, operands: Arrays, varying: Collection[str] = ()) -> list[str]:
+    """The activation's input is computed again."""
+    names = ("scale", "bias", "shortcut") if call.options.activation else ("scale",)
+    return ["x", *(name for name in (*names, "mean", "correction", "rstd") if name in operands)]
+
+
+def _signature(
+    name: str, target: str, roles: Any, definition: Any, across_shards: Any = None
+) -> Signature:
+    return Signature(
+        name,
+        None,
+        roles,
+        definition,
+        norm.attributes,
+        ColumnTarget(f"jaxnorm_{target}_v1"),
+        across_shards,
+    )
+
+
+def _declare_measuring(name: str) -> Operation:
+    forward = _signature(name, "group_norm_forward", _ROLES, norm_reference.forward)
+    backward = _signature(
+        f"{name}_backward", "group_norm_backward", with_derivatives(_ROLES), norm_reference.backward
+    )
+    return Operation(
+        Kernel(forward),
+        _Backward(backward),
+        lambda call, operands, _: [*keep(call, operands), "mean", "correction", "rstd"],
+    )
+
+
+group_norm = _declare_measuring("group_norm")
+instance_norm = _declare_measuring("instance_norm")
+
+
+def _pooled_over_shards(launch: Launch, rows: ShardRows, call: Call, operands: Arrays) -> Arrays:
+    slots = tuple(call.results[0]._replace(name=name) for name in STATISTICS)
+    parts = launch(call.replace(results=slots), operands)
+    return reference.pool(parts, call.options.epsilon, rows.sum_over_shards, rows.shards_in_row())
+
+
+def _on_each_shard(launch: Launch, rows: ShardRows, call: Call, operands: Arrays) -> Arrays:
+    return launch(call, operands)
+
+
+def declare_moments(name: str) -> Kernel:
+    return Kernel(
+        _signature(name, "group_norm_forward", _ROLES, reference.moments, _pooled_over_shards)
+    )
+
+
+def declare_given_backward(name: str) -> Kernel:
+    roles = with_derivatives(_GIVEN_ROLES)
+    return _Backward(
+        _signature(
+            f"{name}_backward",
+            "standardize_backward",
+            roles,
+            reference.standardize_backward,
+            _on_each_shard,
+        )
+    )
+
+
+def _declare_given(name: str) -> Operation:
+    """Its statistics must be constants."""
+    forward = _signature(
+        name, "standardize_forward", _GIVEN_ROLES, reference.standardize, _on_each_shard
+    )
+    return Operation(Kernel(forward), declare_given_backward(name), keep)
+
+
+batch_norm = _declare_given("batch_norm")
+instance_norm_with_stats = _declare_given("instance_norm_with_stats")

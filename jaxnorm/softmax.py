@@ -1,0 +1,158 @@
+"""Softmax and log-softmax, with their scale, cap, bias and masks."""
+
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.typing import ArrayLike, DTypeLike
+
+from . import _arguments as check
+from ._arguments import Axis, Implementation
+from .primitives import softmax as primitives
+from .primitives.call import Call, Slot
+from .reference.rows import arithmetic_type
+from .reference.softmax import SoftmaxOptions
+
+
+def softmax(
+    x: ArrayLike,
+    axis: Axis | None = -1,
+    where: ArrayLike | None = None,
+    *,
+    scale: ArrayLike = 1.0,
+    bias: ArrayLike | None = None,
+    soft_cap: float | None = None,
+    causal: bool = False,
+    dtype: DTypeLike | None = None,
+    implementation: Implementation = None,
+) -> Array:
+    """The softmax of `cap(scale * x) + bias`. The first three arguments are `jax.nn.softmax`'s.
+
+    Masked entries give 0 and get no gradient, whatever they hold, so a row that is masked entirely
+    gives zeros. A row of only `-inf`, or with an unmasked `+inf` or NaN, gives NaN.
+
+    Args:
+        x: float16, bfloat16, float32 or float64. Integers are promoted.
+        axis: The axis or axes to normalise. None takes them all.
+        where: Booleans that broadcast against `x`: False masks an entry. They are read in place.
+        scale: A number, or a traced scalar, which is differentiable.
+        bias: Broadcasts against `x`, is read in place, and is differentiable.
+        soft_cap: Makes `cap(t) = soft_cap * tanh(t / soft_cap)`.
+        causal: Keeps only `k <= q` in the last two axes. What it masks is not read.
+        dtype: The result's type. The default is `x`'s.
+        implementation: As in `layer_norm`.
+
+    >>> jaxnorm.softmax(jnp.zeros((2, 2)), causal=True).tolist()
+    [[1.0, 0.0], [0.5, 0.5]]
+    """
+    return _softmax(False, x, axis, where, scale, bias, soft_cap, causal, dtype, implementation)
+
+
+def log_softmax(
+    x: ArrayLike,
+    axis: Axis | None = -1,
+    where: ArrayLike | None = None,
+    *,
+    scale: ArrayLike = 1.0,
+    bias: ArrayLike | None = None,
+    soft_cap: float | None = None,
+    causal: bool = False,
+    dtype: DTypeLike | None = None,
+    implementation: Implementation = None,
+) -> Array:
+    """The logarithm of `softmax`, with the same arguments. Masked entries give `-inf`.
+
+    >>> jaxnorm.log_softmax(jnp.array([3.0, 4.0]), where=jnp.array([True, False])).tolist()
+    [0.0, -inf]
+    """
+    return _softmax(True, x, axis, where, scale, bias, soft_cap, causal, dtype, implementation)
+
+
+class _Settings(NamedTuple):
+    options: SoftmaxOptions
+    axis: tuple[int, ...] | None
+    causal: bool
+    dtype: np.dtype | None
+    implementation: Implementation
+
+
+def _softmax(
+    log: bool,
+    x: Any,
+    axis: Any,
+    where: Any,
+    scale: Any,
+    bias: Any,
+    soft_cap: Any,
+    causal: Any,
+    dtype: Any,
+    implementation: Implementation,
+) -> Array:
+    traced = isinstance(scale, jax.core.Tracer)
+    if np.shape(scale):
+        raise ValueError(f"scale must be a scalar, not of shape {np.shape(scale)}")
+    settings = _Settings(
+        SoftmaxOptions(
+            log, 1.0 if traced else check.number("scale", scale), check.soft_cap(soft_cap)
+        ),
+        None if axis is None else check.integers("axis", axis),
+        check.flag("causal", causal),
+        check.float_type(dtype),
+        check.chosen_implementation(implementation),
+    )
+    return _bind(x, where, scale if traced else None, bias, settings)
+
+
+def _mask(where: ArrayLike, x: Array) -> Array:
+    check.require_array("where", where)
+    if (mask := jnp.asarray(where)).dtype != bool:
+        raise TypeError(f"where must hold booleans, not {mask.dtype}")
+    return check.at_rank_of("where", mask, x)
+
+
+def _causal_operands(x: Array, axes: tuple[int, ...], where: Array | None) -> dict[str, Array]:
+    if x.ndim < 2:
+        raise ValueError(
+            f"causal=True needs axes for queries and keys, but x has the shape {x.shape}"
+        )
+    ones = (1,) * (x.ndim - 2)
+    queries = lax.broadcasted_iota(jnp.int32, (*ones, x.shape[-2], 1), x.ndim - 2)
+    if axes == (-1,):
+        return {"last_key": queries}
+    visible = lax.broadcasted_iota(jnp.int32, (*ones, 1, x.shape[-1]), x.ndim - 1) <= queries
+    return {"where": visible if where is None else visible & where}
+
+
+@partial(jax.jit, static_argnums=4)
+def _bind(x: Any, where: Any, scale: Any, bias: Any, settings: _Settings) -> Array:
+    x = check.floats("x", x)
+    shape, real, dtype = x.shape, arithmetic_type(x.dtype), settings.dtype or x.dtype
+    axes = check.negative_axes(
+        "axis", tuple(range(x.ndim)) if settings.axis is None else settings.axis, shape
+    )
+    operands = {"x": x}
+    if where is not None:
+        operands["where"] = _mask(where, x)
+    if bias is not None:
+        operands["bias"] = check.at_rank_of(
+            "bias", check.readable(check.real_array("bias", bias), x), x
+        )
+    if scale is not None:
+        operands["scale"] = check.at_rank_of(
+            "scale", check.real_array("scale", scale).astype(real), x
+        )
+    if settings.causal:
+        operands |= _causal_operands(x, axes, operands.get("where"))
+    if not axes:  # Each value is a row of its own.
+        operands, axes = {name: array[..., None] for name, array in operands.items()}, (-1,)
+    call = Call(
+        results=(Slot("y", dtype if check.is_computed_like(dtype, x) else real),),
+        axes=axes,
+        options=settings.options,
+        implementation=settings.implementation,
+    )
+    operation = primitives.log_softmax if settings.options.log else primitives.softmax
+    return operation(call, **operands)["y"].reshape(shape).astype(dtype)
