@@ -61,7 +61,7 @@ def peer_programs(
 def run(workload: Workload, values: int, dtype: jnp.dtype, peers: list[str]) -> report.Result:
     operation, shape = workload.operation, workload.full_shape(values)
     args = inputs.draw(operation.arguments, shape, dtype)
-    passes = dict(zip(inputs.MODES, operation.passes_in(dtype), strict=False))
+    passes = dict(zip(inputs.MODES, operation.passes_in(dtype, shape), strict=False))
     programs = {("copy", "", ""): timing.copy_program(args[0])}
     for mode in passes:
         programs["jaxnorm", mode, ""] = inputs.program(
@@ -98,7 +98,7 @@ def main() -> None:
             setting[peer] = importlib.metadata.version(package)
     if large := [result for result in results if result.is_large]:
         operation = next(w.operation for w in workloads if w.label == large[0].label)
-        moved = operation.passes_in(dtype)[0] * large[0].values * dtype.itemsize
+        moved = operation.passes_in(dtype, large[0].shape)[0] * large[0].values * dtype.itemsize
         setting["copy"] = f"{moved / large[0].seconds['limit']['forward'] / 1e9:.0f} GB/s"
     print(report.write(results, setting, arguments.output))
     print(f"The table, JSON and a chart are in {arguments.output}/")

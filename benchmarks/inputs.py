@@ -25,9 +25,15 @@ def draw(kinds: Sequence[str], shape: tuple[int, ...], dtype: Any) -> list[Array
         "activation": (shape, dtype),
         "skip": (shape, dtype),
         "parameter": (shape[-1:], real),
+        "of_axis_0": (shape[:1], real),
+        "of_axis_1": (shape[1:2], real),
+        "mask": ((shape[0], 1, *shape[2:]), dtype),
         "per_sample": ((shape[0], *[1] * (len(shape) - 2), shape[-1]), real),
     }
-    others = {"key": lambda: jax.random.PRNGKey(0)}
+    others = {
+        "key": lambda: jax.random.PRNGKey(0),
+        "labels": lambda: jax.random.randint(jax.random.key(0), shape[:-1], 0, shape[-1]),
+    }
     return [
         _normal(seed, *types[kind]) if kind in types else others[kind]()
         for seed, kind in enumerate(kinds)
@@ -52,5 +58,7 @@ def program(
         return results, pull_back(cotangents)
 
     results, tree = jax.tree.flatten(jax.eval_shape(function, *args))
-    cotangents = tree.unflatten([_normal(99 + i, r.shape, r.dtype) for i, r in enumerate(results)])
+    cotangents = jax.tree.unflatten(
+        tree, [_normal(99 + i, r.shape, r.dtype) for i, r in enumerate(results)]
+    )
     return partial(jax.jit(step).lower(cotangents, *args).compile(), cotangents, *args)

@@ -5,14 +5,13 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
-import jax
 import jax.numpy as jnp
-from jax import Array, lax
 
 import jaxnorm
 
-EPSILON = 1e-5
-RATE = 0.1
+from . import plain
+from .plain import GROUPS, RATE
+
 Function = Callable[..., Any]
 
 
@@ -26,8 +25,9 @@ class Operation:
     xla: Mapping[str, Function]  # Its honest forms. The fastest counts.
     more_bytes: int = 0  # For each value, in arrays whose type does not follow x's.
 
-    def passes_in(self, dtype: Any) -> list[float]:
-        return [count + self.more_bytes / dtype.itemsize for count in self.passes]
+    def passes_in(self, dtype: Any, shape: tuple[int, ...]) -> list[float]:
+        mask = 1 / shape[1] if "mask" in self.arguments else 0
+        return [count + mask + self.more_bytes / dtype.itemsize for count in self.passes]
 
     @property
     def varying(self) -> list[int]:
@@ -35,69 +35,8 @@ class Operation:
         return [
             i
             for i, kind in enumerate(self.arguments)
-            if kind in ("activation", "parameter", "per_sample")
+            if kind in ("activation", "parameter", "per_sample", "of_axis_0", "of_axis_1")
         ]
-
-
-def _wide(x: Array) -> Array:
-    return x.astype(jnp.promote_types(x.dtype, jnp.float32))
-
-
-def _layer_norm(x: Array, scale: Array, bias: Array, *, one_pass: bool, offset: float = 0) -> Array:
-    wide = _wide(x)
-    mean = wide.mean(-1, keepdims=True)
-    if one_pass:
-        var = jnp.maximum((wide * wide).mean(-1, keepdims=True) - mean * mean, 0)
-    else:
-        var = ((wide - mean) ** 2).mean(-1, keepdims=True)
-    return ((wide - mean) * lax.rsqrt(var + EPSILON) * (offset + scale) + bias).astype(x.dtype)
-
-
-def _rms_norm(x: Array, scale: Array) -> Array:
-    wide = _wide(x)
-    return (wide * lax.rsqrt((wide * wide).mean(-1, keepdims=True) + EPSILON) * scale).astype(
-        x.dtype
-    )
-
-
-def _dropout(x: Array, key: Array, generator: str) -> Array:
-    words = key if generator == "threefry2x32" else jnp.tile(key, 2)
-    keep = jax.random.bernoulli(jax.random.wrap_key_data(words, impl=generator), 1 - RATE, x.shape)
-    return jnp.where(keep, x / (1 - RATE), 0)
-
-
-def _add_rms_norm(x: Array, residual: Array, scale: Array) -> tuple[Array, Array]:
-    total = x + residual
-    return _rms_norm(total, scale), total
-
-
-def _dropout_add_layer_norm(
-    x: Array,
-    residual: Array,
-    x_bias: Array,
-    scale: Array,
-    bias: Array,
-    key: Array,
-    *,
-    generator: str,
-    one_pass: bool,
-) -> Array:
-    total = (residual + _dropout(x + x_bias, key, generator)).astype(x.dtype)
-    return _layer_norm(total, scale, bias, one_pass=one_pass)
-
-
-def _dropout_add(x: Array, residual: Array, key: Array, *, generator: str) -> Array:
-    return residual + _dropout(x, key, generator)
-
-
-def _bias_gelu_dropout(x: Array, bias: Array, key: Array, *, generator: str) -> Array:
-    return _dropout(jax.nn.gelu(x + bias), key, generator).astype(x.dtype)
-
-
-def _layer_norm_int8(x: Array, scale: Array, bias: Array, *, one_pass: bool) -> tuple[Array, Array]:
-    y = _layer_norm(_wide(x), scale, bias, one_pass=one_pass)
-    step = jnp.abs(y).max(-1, keepdims=True) / 127
-    return jnp.round(y / step).astype(jnp.int8), step
 
 
 def _both_generators(forms: Mapping[str, Function]) -> dict[str, Function]:
@@ -118,27 +57,29 @@ def _native(function: Function, **keywords: Any) -> Function:
     return partial(function, implementation="native", **keywords)
 
 
+_AFFINE = ("activation", "parameter", "parameter")
+
 OPERATIONS = {
     "layer_norm": Operation(
-        ("activation", "parameter", "parameter"),
+        _AFFINE,
         (2, 5),
         _native(jaxnorm.layer_norm),
-        _both_variances(_layer_norm),
+        _both_variances(plain.layer_norm),
     ),
     "rms_norm": Operation(
-        ("activation", "parameter"), (2, 5), _native(jaxnorm.rms_norm), {"plain": _rms_norm}
+        ("activation", "parameter"), (2, 5), _native(jaxnorm.rms_norm), {"plain": plain.rms_norm}
     ),
     "adaptive_layer_norm": Operation(
         ("activation", "per_sample", "per_sample"),
         (2, 5),
         _native(jaxnorm.layer_norm, scale_offset=1.0),
-        _both_variances(_layer_norm, offset=1),
+        _both_variances(plain.layer_norm, offset=1),
     ),
     "add_rms_norm": Operation(
         ("activation", "skip", "parameter"),
         (4, 8),
         _native(jaxnorm.add_rms_norm),
-        {"plain": _add_rms_norm},
+        {"plain": plain.add_rms_norm},
     ),
     "dropout_add_layer_norm": Operation(
         ("activation", "activation", "parameter", "parameter", "parameter", "key"),
@@ -146,25 +87,80 @@ OPERATIONS = {
         lambda x, residual, x_bias, scale, bias, key: _native(jaxnorm.add_layer_norm)(
             x, residual, scale, bias, x_bias=x_bias, rate=RATE, key=key
         )[0],
-        _both_generators(_both_variances(_dropout_add_layer_norm)),
+        _both_generators(_both_variances(plain.dropout_add_layer_norm)),
     ),
     "dropout_add": Operation(
         ("activation", "skip", "key"),
         (3, 5),
         lambda x, residual, key: _native(jaxnorm.dropout_add)(x, residual, rate=RATE, key=key),
-        _both_generators({"plain": _dropout_add}),
+        _both_generators({"plain": plain.dropout_add}),
     ),
     "bias_gelu_dropout": Operation(
         ("activation", "parameter", "key"),
         (2, 5),
         lambda x, bias, key: _native(jaxnorm.bias_act_dropout)(x, bias, rate=RATE, key=key),
-        _both_generators({"plain": _bias_gelu_dropout}),
+        _both_generators({"plain": plain.bias_gelu_dropout}),
     ),
     "layer_norm_int8": Operation(
-        ("activation", "parameter", "parameter"),
+        _AFFINE,
         (1,),
         _native(jaxnorm.layer_norm, quantize=jaxnorm.Quantize(jnp.int8)),
-        _both_variances(_layer_norm_int8),
+        _both_variances(plain.layer_norm_int8),
         more_bytes=1,
+    ),
+    "softmax": Operation(
+        ("activation",), (2, 5), _native(jaxnorm.softmax), {"plain": plain.softmax}
+    ),
+    "masked_softmax": Operation(
+        ("activation", "mask"),
+        (2, 5),
+        lambda x, bias: _native(jaxnorm.softmax)(x, bias=bias),
+        {"plain": plain.softmax},
+    ),
+    # Against the bytes of the unmasked one, so that a share above 100 is time saved.
+    "causal_softmax": Operation(
+        ("activation",),
+        (2, 5),
+        _native(jaxnorm.softmax, causal=True),
+        {"plain": partial(plain.softmax, causal=True)},
+    ),
+    "log_softmax": Operation(
+        ("activation",), (2, 5), _native(jaxnorm.log_softmax), {"plain": plain.log_softmax}
+    ),
+    "cross_entropy": Operation(
+        ("activation", "labels"),
+        (1, 3),
+        _native(jaxnorm.cross_entropy),
+        {"plain": plain.cross_entropy},
+    ),
+    "group_norm_silu": Operation(
+        _AFFINE,
+        (2, 5),
+        _native(jaxnorm.group_norm, num_groups=GROUPS, activation="silu"),
+        _both_variances(plain.group_norm_silu),
+    ),
+    "group_norm_silu_nchw": Operation(
+        ("activation", "of_axis_1", "of_axis_1"),
+        (2, 5),
+        _native(jaxnorm.group_norm, num_groups=GROUPS, activation="silu", channel_axis=1),
+        _both_variances(plain.group_norm_silu_nchw),
+    ),
+    "instance_norm": Operation(
+        _AFFINE, (2, 5), _native(jaxnorm.instance_norm), _both_variances(plain.instance_norm)
+    ),
+    "batch_norm_relu": Operation(
+        _AFFINE,
+        (3, 8),
+        _native(jaxnorm.batch_norm, activation="relu"),
+        _both_variances(plain.batch_norm_relu),
+    ),
+    "var_mean": Operation(
+        ("activation",), (1, 3), _native(jaxnorm.var_mean, axis=-1), _both_variances(plain.var_mean)
+    ),
+    "layer_norm_axis_0": Operation(
+        ("activation", "of_axis_0", "of_axis_0"),
+        (2, 5),
+        _native(jaxnorm.layer_norm, axis=0),
+        _both_variances(plain.layer_norm_axis_0),
     ),
 }

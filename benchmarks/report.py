@@ -8,7 +8,7 @@ from pathlib import Path
 
 from .inputs import MODES
 
-_FEW_VALUES = 2**20  # Below this, launches and not bytes set the time, so a share means nothing.
+_FEW_VALUES = 2**22  # Below this, launches and not bytes set the time, so a share means nothing.
 
 
 @dataclasses.dataclass
@@ -96,7 +96,8 @@ def write(results: Sequence[Result], setting: dict[str, str], folder: Path) -> s
     """Writes the three files, and returns the table."""
     folder.mkdir(parents=True, exist_ok=True)
     heading = ", ".join(f"{name} {value}" for name, value in setting.items())
-    text = f"{heading}\n\nPercent of the copy limit: forward / forward + backward.\n\n{table(results)}\n"
+    legend = "Percent of the copy limit: forward / forward + backward."
+    text = f"{heading}\n\n{legend}\n\n{table(results)}\n"
     (folder / "results.md").write_text(text)
     data = {"setting": setting, "results": [*map(dataclasses.asdict, results)]}
     (folder / "results.json").write_text(json.dumps(data, indent=1))

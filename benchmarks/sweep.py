@@ -1,8 +1,8 @@
 """Times the GPU kernels under forced launch plans, to retune cuda/tuning for a card.
 
 For each workload and direction, prints the share of the copy limit that the tuned plan reaches, and
-then the best forced plans, as packs/threads/stages/walk/bursts, as `force_plan` in
-cuda/tuning/row_plan.h takes them.
+then the best forced plans. Their numbers are the arguments of `force_plan` (row_plan.h) or, for the
+column engine, of `force_slabs` (slab_plan.h). 0 leaves a choice as tuned.
 """
 
 import argparse
@@ -22,27 +22,35 @@ from . import inputs, timing
 from .workloads import add_selection, selected
 
 _CHOICES = {
-    "packs": [0, 1, 2, 3, 4],
-    "threads": [0],
-    "stages": [0],
-    "walk": [0, 2, 4, 16, 1024],
-    "bursts": [0],
+    "force_plan": {
+        "packs": [0, 1, 2, 3, 4],
+        "threads": [0],
+        "stages": [0],
+        "walk": [0, 2, 4, 16, 1024],
+        "bursts": [0],
+    },
+    "force_slabs": {
+        "slab-threads": [0, 128],
+        "row-bytes": [0, 32, 128],
+        "block-kb": [0, 24],
+        "resident-kb": [0, 1, 200],
+        "streamed-rows": [0, 16],
+    },
 }
+_ON_COLUMNS = ("group_norm", "instance_norm", "batch_norm", "var_mean", "layer_norm_axis_0")
 
 
-def _under(plan: tuple[int, ...], program: timing.Program) -> Any:
-    library = _native.LIBRARIES["cuda"].module
-    assert library
-    library.force_plan(*plan)
+def _under(force: str, plan: tuple[int, ...], program: timing.Program) -> Any:
+    getattr(_native.LIBRARIES["cuda"].module, force)(*plan)
     return program()
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.sweep", description=__doc__)
     add_selection(parser)
-    for name, values in _CHOICES.items():
+    for name, usual in (_CHOICES["force_plan"] | _CHOICES["force_slabs"]).items():
         parser.add_argument(
-            f"--{name}", nargs="+", type=int, default=values, help=f"default: {values}"
+            f"--{name}", nargs="+", type=int, default=usual, help=f"default: {usual}"
         )
     parser.add_argument("--show", type=int, default=6, help="how many plans to print")
     parser.add_argument("--output", type=Path, help="a JSON file for every plan's share")
@@ -50,23 +58,27 @@ def main() -> None:
     workloads, values, dtype = selected(arguments)
     if not timing.on_gpu():
         raise SystemExit("launch plans are the GPU's, and JAX sees none")
-    tuned = (0,) * len(_CHOICES)
-    plans = {tuned, *itertools.product(*(getattr(arguments, name) for name in _CHOICES))}
 
     every = {}
     for workload in workloads:
-        operation = workload.operation
-        args = inputs.draw(operation.arguments, workload.full_shape(values), dtype)
+        force = "force_slabs" if workload.name.startswith(_ON_COLUMNS) else "force_plan"
+        choices = [getattr(arguments, name.replace("-", "_")) for name in _CHOICES[force]]
+        plans = {tuned := (0,) * len(choices), *itertools.product(*choices)}
+        operation, shape = workload.operation, workload.full_shape(values)
+        args, every_passes = (
+            inputs.draw(operation.arguments, shape, dtype),
+            operation.passes_in(dtype, shape),
+        )
         programs: dict[Any, timing.Program] = {"copy": timing.copy_program(args[0])}
         for mode in inputs.MODES[: len(operation.passes)]:
             program = inputs.program(operation.ours, mode, args, operation.varying)
-            programs |= {(mode, plan): partial(_under, plan, program) for plan in plans}
+            programs |= {(mode, plan): partial(_under, force, plan, program) for plan in plans}
         timings = timing.measure(programs)
 
-        for mode, passes in zip(inputs.MODES, operation.passes_in(dtype), strict=False):
+        for mode, passes in zip(inputs.MODES, every_passes, strict=False):
             seconds = {plan: timings[mode, plan].seconds for plan in plans}
             if mode == "training":  # A plan that suits one direction need not suit the other.
-                mode, passes = "backward", passes - operation.passes_in(dtype)[0]
+                mode, passes = "backward", passes - every_passes[0]
                 seconds = {
                     plan: t - timings["forward", plan].seconds for plan, t in seconds.items()
                 }

@@ -31,7 +31,7 @@ def on_gpu() -> bool:
 
 
 def keep_freed_memory() -> None:
-    """Stops glibc from mapping each large block afresh: its page faults would be most of the time."""
+    """Stops glibc from mapping each large block afresh: page faults would be most of the time."""
     trim_threshold, mmap_max, arena_max = -1, -4, -8
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
         mallopt(mmap_max, 0)
@@ -85,7 +85,8 @@ def _kernel_times(programs: Mapping[Key, Program]) -> dict[Key, Timing]:
                     time.sleep(0.001)
         profile = jax.profiler.ProfileData.from_file(str(next(Path(folder).rglob("*.xplane.pb"))))
 
-    spans, kernels = {}, []
+    spans: dict[str, tuple[float, float]] = {}
+    kernels = []
     for plane in profile.planes:
         for line in plane.lines:
             if plane.name.startswith("/device:GPU") and line.name.startswith("Stream"):

@@ -9,7 +9,8 @@ import torch
 from jax import Array
 from torch.nn import functional
 
-from .operations import EPSILON, RATE, Function
+from .operations import Function
+from .plain import EPSILON, GROUPS, RATE
 
 
 def _layer_norm(x: Any, scale: Any = None, bias: Any = None) -> Any:
@@ -31,6 +32,20 @@ def _layer_norm_int8(x: Any, scale: Any, bias: Any) -> Any:
     return (y / step).round().to(torch.int8), step
 
 
+def _causal_softmax(x: Any) -> Any:
+    hidden = torch.ones(x.shape[-2:], dtype=torch.bool, device=x.device).triu(1)
+    return x.masked_fill(hidden, -torch.inf).softmax(-1)
+
+
+def _group_norm_silu(x: Any, scale: Any, bias: Any) -> Any:
+    return functional.silu(functional.group_norm(x, GROUPS, scale, bias, EPSILON))
+
+
+def _channels_last(function: Function) -> Function:
+    """Through views, which is PyTorch's own channels-last format."""
+    return lambda x, *rest: function(x.movedim(-1, 1), *rest).movedim(1, -1)
+
+
 _dropout = partial(functional.dropout, p=RATE)
 _EAGER: dict[str, Function] = {
     "layer_norm": _layer_norm,
@@ -43,6 +58,21 @@ _EAGER: dict[str, Function] = {
     "dropout_add": lambda x, residual, _: residual + _dropout(x),
     "bias_gelu_dropout": lambda x, bias, _: _dropout(functional.gelu(x + bias, approximate="tanh")),
     "layer_norm_int8": _layer_norm_int8,
+    "softmax": lambda x: x.softmax(-1),
+    "masked_softmax": lambda x, bias: (x + bias).softmax(-1),
+    "causal_softmax": _causal_softmax,
+    "log_softmax": lambda x: x.log_softmax(-1),
+    "cross_entropy": lambda x, labels: functional.cross_entropy(x, labels, reduction="none"),
+    "group_norm_silu": _channels_last(_group_norm_silu),
+    "group_norm_silu_nchw": _group_norm_silu,
+    "instance_norm": _channels_last(
+        lambda x, *affine: functional.instance_norm(x, None, None, *affine)
+    ),
+    "batch_norm_relu": _channels_last(
+        lambda x, *affine: functional.batch_norm(x, None, None, *affine, training=True).relu()
+    ),
+    "var_mean": lambda x: torch.var_mean(x, -1, correction=0),
+    "layer_norm_axis_0": lambda x, *affine: _layer_norm(x.movedim(0, -1), *affine).movedim(-1, 0),
 }
 
 
@@ -55,6 +85,10 @@ def _liger(name: str) -> Function | None:
         "layer_norm": lambda x, scale, bias: liger.liger_layer_norm(x, scale, bias, EPSILON),
         "rms_norm": lambda x, scale: liger.liger_rms_norm(x, scale, EPSILON),
         "add_rms_norm": lambda x, r, scale: liger.liger_fused_add_rms_norm(x, r, scale, EPSILON),
+        "softmax": liger.liger_softmax,
+        "group_norm_silu_nchw": lambda x, scale, bias: functional.silu(
+            liger.liger_group_norm(x, scale, bias, x.shape[1], GROUPS, EPSILON)
+        ),
     }
     return functions.get(name)
 
@@ -73,7 +107,7 @@ def program(
 ) -> Callable[[], Any]:
     """PyTorch's norms take no float32 parameters beside 16-bit input, so all get x's type."""
     x, *rest = (torch.from_dlpack(array).clone() for array in args)
-    tensors = [x, *(t.to(x.dtype) if t.is_floating_point() else t for t in rest)]
+    tensors = [x, *(t.to(x.dtype) if t.is_floating_point() else t.long() for t in rest)]
     leaves = [tensors[i].requires_grad_(mode == "training") for i in varying]
     results = function(*tensors)
     if mode == "training":

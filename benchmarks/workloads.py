@@ -15,7 +15,7 @@ from .timing import on_gpu
 @dataclasses.dataclass(frozen=True)
 class Workload:
     name: str
-    shape: tuple[int, ...]  # A leading -1 stands for as many as make up the wanted size.
+    shape: tuple[int, ...]  # A -1 stands for as many as make up the wanted size.
     target: tuple[int, ...] = ()  # In percent: forward, and with backward.
 
     @property
@@ -27,8 +27,8 @@ class Workload:
         return f"{self.name} {'x'.join(str(size) for size in self.shape if size > 0)}"
 
     def full_shape(self, values: int) -> tuple[int, ...]:
-        first, *inner = self.shape
-        return (first if first > 0 else max(1, round(values / math.prod(inner))), *inner)
+        missing = max(1, round(values / abs(math.prod(self.shape))))
+        return tuple(size if size > 0 else missing for size in self.shape)
 
     @classmethod
     def parse(cls, text: str) -> "Workload":
@@ -44,6 +44,10 @@ def _rows(name: str, widths: list[int], *target: int) -> list[Workload]:
     return [Workload(name, (-1, width), target) for width in widths]
 
 
+def _each(name: str, shapes: list[tuple[int, ...]], *target: int) -> list[Workload]:
+    return [Workload(name, (-1, *shape), target) for shape in shapes]
+
+
 SUITES = {
     "main": [
         *_rows("layer_norm", [256, 768, 1024, 4096], 92, 85),
@@ -55,13 +59,39 @@ SUITES = {
         *_rows("dropout_add", [4096], 95, 92),
         *_rows("bias_gelu_dropout", [4096], 85, 80),
         *_rows("layer_norm_int8", [4096], 85),
+        *_each("masked_softmax", [(16, 128, 128), (16, 1024, 1024)], 85, 85),
+        *_rows("softmax", [4096], 94, 90),
+        *_rows("softmax", [131072], 80, 78),
+        *_rows("log_softmax", [50257], 80, 80),
+        *_rows("cross_entropy", [128256], 88, 85),
+        *_each("group_norm_silu", [(64, 64, 320)], 72, 62),
+        *_each("group_norm_silu", [(16, 16, 1280)], 82, 75),
+        *_each("group_norm_silu", [(256, 256, 128)], 60, 55),
+        *_each("group_norm_silu_nchw", [(320, 64, 64)], 82, 75),
+        *_each("instance_norm", [(128, 128, 64)], 70, 62),
+        *_each("batch_norm_relu", [(56, 56, 256), (14, 14, 1024)], 90, 85),
+        *_rows("var_mean", [4096], 90, 88),
     ],
     "between": [
         *_rows("layer_norm", [320, 1280, 5120, 1023, 4099], 80, 70),
         *_rows("rms_norm", [320, 1280, 5120, 1023, 4099], 80, 70),
+        *_each("softmax", [(12, 197, 197)], 70, 70),
+        *_each("softmax", [(16, 1024, 1024)]),
+        *_each("causal_softmax", [(16, 1024, 1024)]),
+        Workload("layer_norm_axis_0", (128, -1, 1024), (80, 70)),
     ],
-    "decode": [
-        Workload(name, (rows, 4096)) for name in ("layer_norm", "rms_norm") for rows in (1, 8, 64)
+    "small": [
+        *(
+            Workload(name, (rows, 4096))
+            for name in ("layer_norm", "rms_norm")
+            for rows in (1, 8, 64)
+        ),
+        *(
+            Workload("group_norm_silu", (batch, *image))
+            for image in ((16, 16, 1280), (64, 64, 320), (256, 256, 128))
+            for batch in (1, 2)
+        ),
+        *(Workload("group_norm_silu_nchw", (batch, 320, 64, 64)) for batch in (1, 2)),
     ],
 }
 

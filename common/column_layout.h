@@ -45,6 +45,30 @@ struct Table : Buffer {
   }
 };
 
+// A problem may have one of two hooks. The engines call `close_channel` with the summary of a whole
+// channel, and merge what it returns over the group; of its callers, one `stores`. They call
+// `close_group` once, with the summary of a whole group.
+
+template <typename Problem, typename Summary>
+concept ClosesChannels = requires(const Problem problem, Summary summary) {
+  problem.close_channel(0, 0, summary, true);
+};
+
+template <typename Problem, typename Summary>
+JAXNORM_INLINE Summary close_channel(const Problem& problem, int64_t outer, int64_t channel,
+                                     Summary summary, [[maybe_unused]] bool stores) {
+  if constexpr (ClosesChannels<Problem, Summary>)
+    summary = problem.close_channel(outer, channel, summary, stores);
+  return summary;
+}
+
+template <typename Problem, typename Summary>
+JAXNORM_INLINE void close_group(const Problem& problem, int64_t outer, int64_t group,
+                                Summary summary) {
+  if constexpr (requires { problem.close_group(outer, group, summary); })
+    problem.close_group(outer, group, summary);
+}
+
 // For channels that are summarised in parts: each part's summary, and then each channel's.
 struct ChannelTable {
   void* data;

@@ -73,20 +73,12 @@ struct ChannelLine {
   }
 };
 
-// The engines call `close_channel` with the summary of a whole channel, and merge what it returns
-// over the group. Of those who call it for one channel, one `stores`. One calls `close_group`.
-
 struct ColumnNormForward {
   ColumnInput in;
   double epsilon;
   Buffer y;
   Buffer variance;
   SavedStats stats;
-
-  template <typename Real>
-  JAXNORM_INLINE Moments<Real> close_channel(int64_t, int64_t, Moments<Real> moments, bool) const {
-    return moments;
-  }
 
   template <typename Real>
   JAXNORM_INLINE void close_group(int64_t outer, int64_t group, Moments<Real> moments) const {
@@ -129,9 +121,6 @@ struct ColumnNormBackward {
     const Real scale = in.factor_at<Real>(outer, channel);
     return {sums.g * scale, sums.g_normalised * scale};
   }
-
-  template <typename Real>
-  JAXNORM_INLINE void close_group(int64_t, int64_t, NormGradientSums<Real>) const {}
 
   // dx = g * rstd + (x - mean) * rstd * slope + shift
   template <typename Real>

@@ -104,6 +104,10 @@ template <typename Real>
 struct PowerSums {
   Real values;
   Real squares;
+
+  JAXNORM_INLINE friend PowerSums merge(PowerSums a, PowerSums b) {
+    return {a.values + b.values, a.squares + b.squares};
+  }
 };
 
 // The moments of values whose `plain` sums are known. Unless `centered`, the mean is taken as 0.
@@ -152,7 +156,7 @@ class MomentsSearch {
 
   // Where a sample lies among `count` values: far apart, and not all on an image's border.
   JAXNORM_INLINE static int64_t place_of(int index, int64_t count) {
-    return count * (61 * index + 37) / 257;
+    return count * (977 * index + 587) >> 12;
   }
 
   JAXNORM_INLINE void start(const Real (&samples)[kSamples]) {

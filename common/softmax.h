@@ -46,7 +46,7 @@ struct SoftmaxBackward {
   Buffer sums[kSums];  // Along the walked axis: (groups, width).
 };
 
-// Over `before`, of scale * x. common/column_norm.h says when the engines call the two methods.
+// Over `before`, of scale * x.
 struct InnerSoftmaxForward {
   ColumnLayout layout;
   bool log;
@@ -54,11 +54,6 @@ struct InnerSoftmaxForward {
   double scale;
   Buffer y;
   SavedExpSums saved;
-
-  template <typename Real>
-  JAXNORM_INLINE ExpSum<Real> close_channel(int64_t, int64_t, ExpSum<Real> exps, bool) const {
-    return exps;
-  }
 
   template <typename Real>
   JAXNORM_INLINE void close_group(int64_t outer, int64_t group, ExpSum<Real> exps) const {
@@ -77,14 +72,6 @@ struct InnerSoftmaxBackward {
   Table log_sum;
   Buffer dy;
   Buffer dx;
-
-  template <typename Real>
-  JAXNORM_INLINE Sum<Real> close_channel(int64_t, int64_t, Sum<Real> sum, bool) const {
-    return sum;
-  }
-
-  template <typename Real>
-  JAXNORM_INLINE void close_group(int64_t, int64_t, Sum<Real>) const {}
 };
 
 // What both directions of cross-entropy know.

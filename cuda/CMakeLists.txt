@@ -1,6 +1,6 @@
 list(TRANSFORM operations REPLACE "(.+)" "ops/\\1.cu" OUTPUT_VARIABLE operation_sources)
-jaxnorm_module(_cuda module.cc core/device.cu engine/row_job.cc engine/sum_parts.cu
-               tuning/row_plan.cc ${operation_sources})
+jaxnorm_module(_cuda module.cc core/device.cu engine/column_job.cc engine/row_job.cc
+               engine/sum_parts.cu tuning/row_plan.cc tuning/slab_plan.cc ${operation_sources})
 
 list(JOIN CMAKE_CUDA_ARCHITECTURES " " architectures)
 set_source_files_properties(

@@ -1,4 +1,4 @@
-"""Trains a small Flax transformer on Python's own documentation, with stock layers and with jaxnorm.
+"""Trains a small Flax transformer on Python's documentation, with stock layers and with jaxnorm.
 
 Both runs start from the same weights and see the same batches.
 """
@@ -166,9 +166,8 @@ def main() -> None:
     parser.add_argument("--steps", type=int, help="train this many steps instead")
     arguments = parser.parse_args()
     size = CPU_SIZE if jax.default_backend() == "cpu" else GPU_SIZE
-    print(
-        f"{size.layers} layers of width {size.width} on {jax.devices()[0].device_kind}, {len(TEXT):,} bytes of text\n"
-    )
+    device = jax.devices()[0].device_kind
+    print(f"{size.layers} layers of width {size.width} on {device}, {len(TEXT):,} bytes of text\n")
     train(size, arguments.steps, arguments.seconds)
 
 

@@ -79,7 +79,7 @@ def main() -> int:
     _describe()
     shape = (1024 if jax.default_backend() == "cpu" else 32768, 2048)
     print(f"\nfloat32 against float64; wall time of forward + backward on {shape}\n")
-    print(f"{'function':18}{'runs on':9}{'error':>8}{'gradient':>10}{'':8}{'ms':>7}{'XLA ms':>9}")
+    print(f"{'function':22}{'runs on':9}{'error':>8}{'gradient':>10}{'':8}{'ms':>7}{'XLA ms':>9}")
     failures = 0
     for check in CHECKS:
         args = jax.device_put(_draw(check, shape))
@@ -93,9 +93,8 @@ def main() -> int:
             _milliseconds(partial(check.function, implementation=i), args) for i in (None, "xla")
         )
         verdict = "ok" if passed else "FAILED"
-        print(
-            f"{check.name:18}{route:9}{error:8.1e}{gradient_error:10.1e}  {verdict:6}{ours:7.2f}{xla:9.2f}"
-        )
+        accuracy = f"{error:8.1e}{gradient_error:10.1e}  {verdict:6}"
+        print(f"{check.name:22}{route:9}{accuracy}{ours:7.2f}{xla:9.2f}")
     return 1 if failures else 0
 
 

@@ -1,4 +1,4 @@
-"""What the norms over channels share: their settings, and the step from those to a call and back."""
+"""What the norms over channels share: the step from their arguments to a call, and back."""
 
 from functools import partial
 from typing import Any, NamedTuple
@@ -14,7 +14,6 @@ from .primitives import batch_norm
 from .primitives import channel_norm as primitives
 from .primitives.batch_norm import Replicas
 from .primitives.call import Arrays, Call, Slot
-from .primitives.partitioning import align
 from .reference.norm import NormOptions
 from .reference.rows import Rows, arithmetic_type, widen
 from .stats import Stats
@@ -85,7 +84,8 @@ class _View:
         self._channels = x.shape[self._axis]
         if not 0 <= self.batch_dims <= self._axis:
             raise ValueError(
-                f"batch_dims={self.batch_dims} must count axes before channel_axis={grouping.channel_axis} in the shape {x.shape}"
+                f"batch_dims={self.batch_dims} must count axes before "
+                f"channel_axis={grouping.channel_axis} in the shape {x.shape}"
             )
         if self._groups is not None and (self._groups < 1 or self._channels % self._groups):
             raise ValueError(f"num_groups={self._groups} must divide the {self._channels} channels")
@@ -110,7 +110,8 @@ class _View:
         ):
             other = f" or {(*batch, self._channels)}" if batch else ""
             raise ValueError(
-                f"{name} has the shape {array.shape}, but must have the shape {(self._channels,)}{other}"
+                f"{name} has the shape {array.shape}, "
+                f"but must have the shape {(self._channels,)}{other}"
             )
         own = (*range(self.batch_dims - array.ndim + 1, self.batch_dims), self._axis)
         return self.split(
@@ -121,7 +122,7 @@ class _View:
 
 
 def _with_given(operands: Arrays, options: NormOptions, mean: Array, var: Array) -> Arrays:
-    """The kernel takes constant statistics. Their derivatives go by way of the scale and the bias."""
+    """The kernel takes constant statistics. Their derivatives go through the scale and the bias."""
     rstd = lax.rsqrt(var + options.epsilon)
     constant = lax.stop_gradient({"mean": mean, "rstd": rstd})
     usable = (constant["rstd"] > 0) & jnp.isfinite(constant["rstd"])
@@ -173,7 +174,7 @@ def _bind(
             **_with_given(operands, call.options, mean, var),
         )
     elif is_batch_norm:
-        results = batch_norm.train(call, grouping.replicas, align(operands))
+        results = batch_norm.train(call, grouping.replicas, operands)
     else:
         operation = (
             primitives.instance_norm if grouping.num_groups is None else primitives.group_norm
@@ -184,5 +185,5 @@ def _bind(
     y = results["y"].reshape(x.shape).astype(real if settings.unrounded else dtype)
     if given or not settings.return_stats:
         return y, None
-    size = Rows(operands["x"].shape, call.axes).size(real) * grouping.replicas.count()
+    size = Rows(operands["x"].shape, call.axes).size(real) * grouping.replicas.size()
     return y, Stats(results["mean"].squeeze(call.axes), results["var"].squeeze(call.axes), size)

@@ -90,7 +90,8 @@ def export_checks() -> tuple[jax.export.DisabledSafetyCheck, ...]:
     The process that loads the result must import jaxnorm before it calls it.
 
     >>> x = jnp.ones((2, 8))
-    >>> export = jax.export.export(jax.jit(jaxnorm.rms_norm), disabled_checks=jaxnorm.export_checks())
+    >>> checks = jaxnorm.export_checks()
+    >>> export = jax.export.export(jax.jit(jaxnorm.rms_norm), disabled_checks=checks)
     >>> export(x).call(x).shape
     (2, 8)
     """

@@ -46,14 +46,14 @@ def add_layer_norm(
     return_stats: bool = False,
     implementation: Implementation = None,
 ) -> Any:
-    """Returns `(y, total)`, where `total = residual + gate * dropout(x + x_bias)` and `y` is its norm.
+    """Returns `(y, total)`: `total = residual + gate * dropout(x + x_bias)`, and its norm.
 
     `total` is rounded to `residual`'s type, and `y` is the layer norm of that rounded value, in
     `x`'s type. Post-norm models use `y`, and pre-norm models both. A `total` that nothing uses is
     not written. With `return_stats`, the result is `(y, total, Stats)`.
 
-    `residual` has `x`'s shape, and may be float32 beside a 16-bit `x`. `x_bias` and `gate` follow the
-    shape rule of `scale`. The other arguments are those of `dropout` and `layer_norm`.
+    `residual` has `x`'s shape, and may be float32 beside a 16-bit `x`. `x_bias` and `gate` follow
+    the shape rule of `scale`. The other arguments are those of `dropout` and `layer_norm`.
 
     >>> y, total = jaxnorm.add_layer_norm(jnp.array([1.0, 2.0]), jnp.array([0.0, 1.0]), epsilon=0.0)
     >>> y.tolist(), total.tolist()
@@ -72,14 +72,8 @@ def add_layer_norm(
         return_stats,
         implementation,
     )
-    return _add_norm(
-        x,
-        residual,
-        x_bias,
-        gate,
-        *split_masking(rate, key, broadcast_dims, deterministic, upscale),
-        *norm,
-    )
+    masking, randomness = split_masking(rate, key, broadcast_dims, deterministic, upscale)
+    return _add_norm(x, residual, x_bias, gate, masking, randomness, *norm)
 
 
 def add_rms_norm(
@@ -123,14 +117,8 @@ def add_rms_norm(
         return_stats,
         implementation,
     )
-    return _add_norm(
-        x,
-        residual,
-        x_bias,
-        gate,
-        *split_masking(rate, key, broadcast_dims, deterministic, upscale),
-        *norm,
-    )
+    masking, randomness = split_masking(rate, key, broadcast_dims, deterministic, upscale)
+    return _add_norm(x, residual, x_bias, gate, masking, randomness, *norm)
 
 
 def _add_norm(

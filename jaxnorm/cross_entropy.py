@@ -1,6 +1,5 @@
 """Cross-entropy with integer labels."""
 
-from functools import partial
 from typing import Any
 
 import jax
@@ -50,7 +49,9 @@ def cross_entropy(
     options = LossOptions(
         check.number("label_smoothing", label_smoothing, 0, 1), ignored, check.soft_cap(soft_cap)
     )
-    loss, logsumexp = _bind(
+    # Inside a function of its own, the lowering could not see whose buffer the logits are.
+    bind = _bind if isinstance(logits, jax.core.Tracer) else _jitted_bind
+    loss, logsumexp = bind(
         logits,
         labels,
         options,
@@ -73,8 +74,6 @@ def _int32_labels(labels: Array, ignored: int | None) -> tuple[Array, int | None
     return jnp.where(labels == labels.dtype.type(ignored), -1, narrow), -1
 
 
-# Inlined, so that the lowering can see whose buffer the logits are.
-@partial(jax.jit, static_argnums=(2, 3, 4), inline=True)
 def _bind(
     logits: Any,
     labels: Any,
@@ -87,7 +86,8 @@ def _bind(
         raise TypeError(f"labels must hold integers, not {labels.dtype}")
     if not logits.ndim or labels.shape != logits.shape[:-1]:
         raise ValueError(
-            f"labels has the shape {labels.shape}, but must have the shape {logits.shape} of the logits without its last axis"
+            f"labels has the shape {labels.shape}, but must have that of the logits, "
+            f"{logits.shape}, without its last axis"
         )
     labels, ignored = _int32_labels(labels, options.ignore_index)
     names = ("loss", "logsumexp")[: 1 + return_logsumexp]
@@ -100,3 +100,6 @@ def _bind(
     results = primitives.cross_entropy(call, logits=logits, labels=labels[..., None])
     rows = {name: result.squeeze(-1) for name, result in results.items()}
     return rows["loss"], rows.get("logsumexp")
+
+
+_jitted_bind = jax.jit(_bind, static_argnums=(2, 3, 4))

@@ -30,7 +30,7 @@ def dropout(
 ) -> Array:
     """Zeroes a random share of `x`. No mask is stored: the backward pass draws it again.
 
-    The mask depends only on the key, the rate, the shape and the element's index; see `dropout_mask`.
+    The mask depends only on the key, the rate, the shape and the element's index.
 
     Args:
         x: float16, bfloat16, float32 or float64. Integers are promoted.
@@ -40,7 +40,7 @@ def dropout(
             mask, as with `jax.random`: fold in the axis index.
         broadcast_dims: Axes that share one draw, as for stochastic depth or whole channels.
         deterministic: Whether to drop nothing, as for inference.
-        upscale: True divides by `1 - rate` in training. False multiplies by it when `deterministic`.
+        upscale: True divides by `1 - rate` in training. False multiplies by it at inference.
         implementation: As in `layer_norm`.
 
     >>> jaxnorm.dropout(jnp.ones(6), rate=0.5, key=jax.random.key(0)).tolist()
@@ -66,8 +66,8 @@ def dropout_add(
 ) -> Array:
     """`residual + gate * dropout(x + x_bias)`, in `residual`'s type.
 
-    `residual` has `x`'s shape, and may be float32 beside a 16-bit `x`. `x_bias` and `gate` broadcast
-    against `x`. The other arguments are those of `dropout`.
+    `residual` has `x`'s shape, and may be float32 beside a 16-bit `x`. `x_bias` and `gate`
+    broadcast against `x`. The other arguments are those of `dropout`.
 
     >>> jaxnorm.dropout_add(jnp.ones(2), jnp.ones(2), rate=0.0, gate=jnp.array([2.0, 3.0])).tolist()
     [3.0, 4.0]
@@ -125,7 +125,7 @@ def dropout_mask(
     broadcast_dims: Axis = (),
     implementation: Implementation = None,
 ) -> Array:
-    """The mask that every function here uses for this shape, rate and key: True where a value is kept.
+    """The mask that every function uses for this shape, rate and key: True where one is kept.
 
     It is the same for every type, back end and sharding, and in every release.
 

@@ -46,7 +46,9 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation
     traced = {i: leaf for i, leaf in enumerate(leaves) if isinstance(leaf, array_types)}
 
     def program(arrays: dict[int, Any]) -> list[jax.Array]:
-        args, kwargs = tree.unflatten([arrays.get(i, leaf) for i, leaf in enumerate(leaves)])
+        args, kwargs = jax.tree.unflatten(
+            tree, [arrays.get(i, leaf) for i, leaf in enumerate(leaves)]
+        )
         return [
             leaf for leaf in jax.tree.leaves(fn(*args, **kwargs)) if isinstance(leaf, jax.Array)
         ]

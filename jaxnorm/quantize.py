@@ -87,7 +87,7 @@ def options_of(quantize: Quantize) -> QuantizeOptions:
 
 
 def scale_of(quantize: Quantize) -> Any:
-    scale = quantize.scale
+    scale: Any = quantize.scale
     if np.shape(scale) != ():
         raise ValueError(
             f"Quantize's scale must be a scalar or None, not of shape {np.shape(scale)}"

@@ -52,6 +52,7 @@ def cuda():
     yield KERNEL_BACKENDS[1]
     KERNEL_BACKENDS[1].library.cap_limits()
     KERNEL_BACKENDS[1].library.force_plan()
+    KERNEL_BACKENDS[1].library.force_slabs()
 
 
 @pytest.fixture

@@ -1,8 +1,8 @@
 """Runs the kernels on buffers that XLA never gives them.
 
 Each buffer is placed inside a larger one, between guards, and each result starts out as poison. A
-shim then points the real handler at the inner parts. A kernel that writes to a guard has its results
-replaced by poison, so any check of values also checks that.
+shim then points the real handler at the inner parts. A kernel that writes to a guard has its
+results replaced by poison, so any check of values also checks that.
 """
 
 import contextlib

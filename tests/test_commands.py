@@ -14,7 +14,11 @@ KERNELS = "cuda" if jax.default_backend() == "gpu" else "cpu"
 
 def test_the_self_check_covers_every_function():
     printed = run_python("-m", "jaxnorm").stdout
-    for name in set(filter(str.islower, jaxnorm.__all__)) - {"explain", "export_checks"}:
+    for name in set(filter(str.islower, jaxnorm.__all__)) - {
+        "accelerate",
+        "explain",
+        "export_checks",
+    }:
         assert re.search(rf"^{name} +{KERNELS} .* ok ", printed, re.MULTILINE), printed
 
 

@@ -49,6 +49,11 @@ def collectives(function, *args):
     return moved
 
 
+def reaches_kernels(case, split):
+    """Of the operations whose statistics are split, those built on moments keep their kernels."""
+    return not set(split) & set(case.reduced) or case.name in ("batch_norm", "var_mean", "std")
+
+
 def check(cpu, case, args, wrap=lambda f: f, on_kernels=True):
     ours = value_and_gradients(wrap(cpu.bind(case.ours) if on_kernels else case.ours))
     got = cpu.run(ours, *args) if on_kernels else jax.jit(ours)(*args)
@@ -61,9 +66,9 @@ def check(cpu, case, args, wrap=lambda f: f, on_kernels=True):
 @every_case
 @both_kinds
 @each("split", [{"b": "a"}, {"b": "b", "t": "a"}, {"b": ("a", "b")}, {"t": "b"}])
-def test_sharded_rows_exchange_only_parameter_gradients(cpu, case, kind, split):
+def test_sharded_leading_axes_exchange_no_more_than_plain_jax(cpu, case, kind, split):
     args = place(case, make_mesh(kind), **split)
-    moved = check(cpu, case, args)
+    moved = check(cpu, case, args, on_kernels=reaches_kernels(case, split))
     plain = collectives(value_and_gradients(partial(case.ours, implementation="xla")), *args)
     assert set(moved) <= {"all-reduce"}
     assert moved.total() <= plain.total()
@@ -72,8 +77,9 @@ def test_sharded_rows_exchange_only_parameter_gradients(cpu, case, kind, split):
 @every_case
 @both_kinds
 def test_a_sharded_last_axis_exchanges_only_statistics(cpu, case, kind):
-    args = place(case, make_mesh(kind), (8, 12, 256), b="a", w="b")
-    moved = check(cpu, case, args, on_kernels=False)
+    split = {"b": "b", "w": "a"}
+    args = place(case, make_mesh(kind), (16, 64, 256), **split)
+    moved = check(cpu, case, args, on_kernels=reaches_kernels(case, split))
     assert set(moved) <= {"all-reduce"}
     assert moved.total() < args[0].size / 8 / 4
 
@@ -106,7 +112,7 @@ def test_operands_that_arrive_sharded_differently(cpu, case, kind):
 
 
 @every_case
-@each("split, shape", [({"b": "a", "t": "b"}, (3, 7, 16)), ({"b": "a", "w": "b"}, (3, 4, 13))])
+@each("split, shape", [({"b": "a", "t": "b"}, (3, 7, 16)), ({"b": "a", "w": "b"}, (3, 4, 14))])
 def test_uneven_shards(case, split, shape):
     mesh = make_mesh(AUTO)
 
@@ -123,7 +129,8 @@ def test_uneven_shards(case, split, shape):
 
 @every_case
 def test_six_devices(cpu, case):
-    check(cpu, case, place(case, make_mesh(AUTO, shape=(3, 2)), b="b", t="a"))
+    args = place(case, make_mesh(AUTO, shape=(3, 2)), b="b", t="a")
+    check(cpu, case, args, on_kernels=reaches_kernels(case, "bt"))
 
 
 @every_case

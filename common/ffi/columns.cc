@@ -17,12 +17,14 @@ ColumnInput read_input(ColumnCall& call, ColumnNorm kind, bool has_stats) {
   const auto statistic = [&](auto name) {
     return has_stats ? call.table(name, kGroup, call.real()) : Table{};
   };
+  const Dtypes parameter_types =
+      inner ? call.real() : call.floats();  // Read in every row, or once.
   const ColumnInput in{
       .layout = inner ? single_columns(call) : call.layout(),
       .kind = kind,
       .x = call.operand("x", kElement, call.floats()),
-      .scale = call.table("scale", inner ? kRow : kChannel, call.floats()),
-      .bias = call.table("bias", inner ? kRow : kChannel, call.floats()),
+      .scale = call.table("scale", inner ? kRow : kChannel, parameter_types),
+      .bias = call.table("bias", inner ? kRow : kChannel, parameter_types),
       .scale_offset = call.attribute<double>("scale_offset"),
       .activation = call.choice("activation", Activation::kGeluExact),
       .shortcut = inner ? Buffer{} : call.operand("shortcut", kElement, call.floats()),

@@ -188,8 +188,8 @@ class Slab {
            ++c) {
         const Summary whole = merge_all(table.parts_of<Summary>(first + c), plan_.parts);
         Summary& merged = table.merged<Summary>()[first + c];
-        merged = problem.close_channel(outer_, channel(c), whole, true);
-        if (members == 1) problem.close_group(outer_, channel(c), merged);
+        merged = close_channel(problem, outer_, channel(c), whole, true);
+        if (members == 1) close_group(problem, outer_, channel(c), merged);
       }
       return false;
     }
@@ -199,7 +199,7 @@ class Slab {
         if (plan_.round == SlabPlan::kSummarize) {
           table.parts_of<Summary>(first + c)[part_] = summaries[c];
         } else {
-          summaries[c] = problem.close_channel(outer_, channel(c), summaries[c], true);
+          summaries[c] = close_channel(problem, outer_, channel(c), summaries[c], true);
         }
       }
       if (plan_.round == SlabPlan::kSummarize) return false;
@@ -209,7 +209,7 @@ class Slab {
     // A group may start in an earlier slab.
     for (int64_t c = -(first_channel_ % members); c < channels_; c += members) {
       const Summary whole = members == 1 ? closed[c] : merge_all(closed + c, members);
-      if (c >= 0 && part_ == 0) problem.close_group(outer_, group(c), whole);
+      if (c >= 0 && part_ == 0) close_group(problem, outer_, group(c), whole);
       for (int member = greater<int64_t>(c, 0); member < lesser<int64_t>(c + members, channels_);
            ++member)
         summaries[member] = whole;

@@ -6,6 +6,29 @@
 
 namespace jaxnorm::gpu {
 
+// The two halves of a barrier for all of a cluster's threads, which orders shared memory.
+
+JAXNORM_DEVICE void arrive_in_cluster() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("barrier.cluster.arrive.release;" ::: "memory");
+#endif
+}
+
+JAXNORM_DEVICE void wait_for_cluster() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("barrier.cluster.wait.acquire;" ::: "memory");
+#endif
+}
+
+// The same place in the shared memory of another of the cluster's blocks.
+template <typename T>
+JAXNORM_DEVICE const T* in_cluster_block(const T* shared, uint32_t block) {
+#if __CUDA_ARCH__ >= 900
+  asm("mapa.u64 %0, %0, %1;" : "+l"(shared) : "r"(block));
+#endif
+  return shared;
+}
+
 // Lets every block of a cluster see one small message from each.
 //
 // A cluster barrier would do, but its fence waits for the block's loads and stores in flight. These

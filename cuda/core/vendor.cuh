@@ -43,6 +43,13 @@ JAXNORM_DEVICE T shuffle_in_run(T value, int index, int lanes) {
   return word_by_word(value, [&](uint32_t word) { return __shfl_sync(~0u, word, index, lanes); });
 }
 
+// Only the caller's aligned run of `lanes` lanes has to take part.
+template <typename T>
+JAXNORM_DEVICE T shuffle_xor_among(T value, int distance, int lanes) {
+  const uint32_t run = (~0u >> (kWarpSize - lanes)) << (threadIdx.x % kWarpSize & -lanes);
+  return word_by_word(value, [&](uint32_t word) { return __shfl_xor_sync(run, word, distance); });
+}
+
 template <typename Unsigned>
 JAXNORM_DEVICE Unsigned warp_max(Unsigned value) {
 #pragma unroll
@@ -114,6 +121,10 @@ JAXNORM_DEVICE uint64_t multiply_wide(uint32_t a, uint32_t b) {
   asm("mul.wide.u32 %0, %1, %2;" : "=l"(product) : "r"(a), "r"(b));
   return product;
 }
+
+// A product that the compiler will not fuse with an addition.
+JAXNORM_DEVICE float rounded_product(float a, float b) { return __fmul_rn(a, b); }
+JAXNORM_DEVICE double rounded_product(double a, double b) { return __dmul_rn(a, b); }
 
 // Unlike fmax and fmin, these keep NaN.
 
@@ -209,6 +220,22 @@ JAXNORM_DEVICE void copy_or_clear_async(uint4* shared, const uint4* global, bool
 #undef JAXNORM_COPY_ASYNC
 #else
   *shared = wanted ? *global : uint4{};
+#endif
+}
+
+// Of 8 or 16 bytes.
+template <typename Vector>
+JAXNORM_DEVICE void copy_async(Vector* shared, const Vector* global) {
+#if __CUDA_ARCH__ >= 800
+  const auto address = static_cast<uint32_t>(__cvta_generic_to_shared(shared));
+  if constexpr (sizeof(Vector) == 16) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(address), "l"(global)
+                 : "memory");
+  } else {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 8;" ::"r"(address), "l"(global) : "memory");
+  }
+#else
+  *shared = *global;
 #endif
 }
 

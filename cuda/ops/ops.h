@@ -1,6 +1,7 @@
 // The GPU back end's operations.
 #pragma once
 
+#include "common/column_norm.h"
 #include "common/norm.h"
 #include "common/softmax.h"
 #include "cuda/core/device.h"
@@ -17,5 +18,9 @@ void run(const SoftmaxForward& softmax, Workspace workspace, Stream stream);
 void run(const SoftmaxBackward& softmax, Workspace workspace, Stream stream);
 void run(const CrossEntropyForward& loss, Workspace workspace, Stream stream);
 void run(const CrossEntropyBackward& loss, Workspace workspace, Stream stream);
+void run(const ColumnNormForward& norm, Workspace workspace, Stream stream);
+void run(const ColumnNormBackward& norm, Workspace workspace, Stream stream);
+void run(const InnerSoftmaxForward& softmax, Workspace workspace, Stream stream);
+void run(const InnerSoftmaxBackward& softmax, Workspace workspace, Stream stream);
 
 }  // namespace jaxnorm::gpu

@@ -18,6 +18,13 @@ inline constexpr int kMinTeam = 4;
 // What reductions and cluster messages may take beside a plan's own shared memory.
 inline constexpr int kStaticSharedBytes = 3072;
 
+// How the blocks that share a row or a channel pool their summaries.
+enum class Join {
+  kNone,       // One block has it all, or the operation has nothing to pool.
+  kCluster,    // Directly, while the values stay on chip.
+  kWorkspace,  // Between launches, each of which reads the values again.
+};
+
 struct DeviceLimits {
   int warp_size;
   int multiprocessors;

@@ -9,13 +9,6 @@
 
 namespace jaxnorm::gpu {
 
-// How the tiles of one row pool their summaries.
-enum class Join : int32_t {
-  kNone,       // The row is one tile, or the operation has nothing to pool.
-  kCluster,    // By messages, while the row stays in registers.
-  kWorkspace,  // Between launches, each of which reads the row again.
-};
-
 // What an operation asks of the engine.
 struct RowWork {
   int64_t width;

@@ -1,8 +1,8 @@
 """Batch norm in training: moments, a collective, and normalising with the result.
 
-Its tangent is two linear primitives with the collective between them, so JAX's own rules serve every
-kind of mapped axis. Transposed, the second reads x and dy for each channel's two sums, and the first
-reads them again to write dx: the five passes that any implementation needs.
+Its tangent is two linear primitives with the collective between them, so JAX's own rules serve
+every kind of mapped axis. Transposed, the second reads x and dy for each channel's two sums, and
+the first reads them again to write dx: the five passes that any implementation needs.
 """
 
 from collections.abc import Hashable, Mapping
@@ -13,14 +13,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from ..reference.moments import STATISTICS, pool
-from ..reference.rows import Rows, arithmetic_type, widen
+from ..reference.moments import pool
+from ..reference.rows import Rows, widen
 from . import channel_norm
 from .call import Arrays, Call, Slot
+from .moments import moments
 from .partitioning import align
 from .tangent import without_zeros
-
-_moments = channel_norm.declare_moments("batch_norm_stats")
 
 
 class Replicas(NamedTuple):
@@ -29,7 +28,7 @@ class Replicas(NamedTuple):
     axis_name: Hashable | None = None
     groups: tuple[tuple[int, ...], ...] | None = None
 
-    def count(self) -> int:
+    def size(self) -> int:
         if self.axis_name is None:
             return 1
         return len(self.groups[0]) if self.groups else lax.axis_size(self.axis_name)
@@ -49,64 +48,50 @@ class Replicas(NamedTuple):
         )
 
 
-def _as_varying_as(x: Array, arrays: Arrays) -> Arrays:
-    aligned = align({"x": x, **arrays})
-    return {name: aligned[name] for name in arrays}
+def train(call: Call, replicas: Replicas, operands: Arrays) -> Arrays:
+    """`y` and the statistics."""
+    stats = moments(call, operands["x"])
+    if replicas.axis_name is not None:
+        stats = pool(stats, call.options.epsilon, replicas.total, replicas.size())
+    used = {name: stats[name] for name in ("mean", "correction", "rstd")}
+    return stats | {"y": _normalise(call, replicas, align(operands | used))}
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0, 1))
-def train(call: Call, replicas: Replicas, operands: Arrays) -> Arrays:
-    """`y` and the statistics. The operands are aligned."""
-    x = operands["x"]
-    slots = tuple(Slot(name, arithmetic_type(x.dtype), call.axes) for name in STATISTICS)
-    stats = _moments(call.replace(results=slots), {"x": x})
-    if replicas.axis_name is not None:
-        stats = pool(stats, call.options.epsilon, replicas.total, replicas.count())
-    return stats | channel_norm.batch_norm(
-        call, **operands, **{name: stats[name] for name in STATISTICS[:3]}
-    )
+def _normalise(call: Call, replicas: Replicas, operands: Arrays) -> Array:
+    """With x's own statistics. The rule below follows them from x, and ignores their tangents."""
+    return channel_norm.batch_norm(call, **operands)["y"]
 
 
-def _train_jvp(
+def _normalise_jvp(
     call: Call, replicas: Replicas, primals: tuple[Arrays], tangents: tuple[Mapping[str, Any]]
-) -> tuple[Arrays, Arrays]:
+) -> tuple[Array, Array]:
     (operands,), given, tangent = (
         primals,
         without_zeros(tangents[0]),
         channel_norm.batch_norm.tangent,
     )
-    x, results = operands["x"], train(call, replicas, operands)
-    rstd, known = (
-        results["rstd"],
-        operands | _as_varying_as(x, {name: results[name] for name in STATISTICS[:3]}),
-    )
-    residuals = {name: known[name] for name in channel_norm.keep(call, known)}
-
-    # How the mean and the logarithm of the standard deviation move, in units of the normalised x.
-    shift = stretch = jnp.zeros_like(rstd)
-    affine = {name: widen(given.pop(name)) for name in ("dscale", "dbias") if name in given}
+    x, real = operands["x"], operands["rstd"].dtype
+    residuals = {name: operands[name] for name in channel_norm.keep(call, operands)}
+    whole: Arrays = {name: given[name] for name in ("dx", "dshortcut") if name in given}
+    affine: Arrays = {name: widen(given[name]) for name in ("dscale", "dbias") if name in given}
     terms = []
-    if given:
-        sums = tuple(Slot(name, rstd.dtype, call.axes) for name in ("shift", "stretch"))
-        local = tangent(call.replace(results=(*call.results, *sums)), x, residuals, given)
+    if whole:
+        sums = (Slot(name, real, call.axes) for name in ("shift", "stretch"))
+        local = tangent(call.replace(results=(*call.results, *sums)), x, residuals, whole)
         terms.append(local["y"])
-    if "dx" in given:
-        size = Rows(x.shape, call.axes).size(rstd.dtype) * replicas.count()
-        shift, stretch = replicas.total(
-            jnp.stack([local["shift"], local["stretch"]])
-        ) / jnp.maximum(size, 1)
+    if "dx" in whole:
+        # How far the mean and the standard deviation move, in units of the latter.
+        size = jnp.maximum(Rows(x.shape, call.axes).size(real) * replicas.size(), 1)
+        shift, stretch = replicas.total(jnp.stack([local["shift"], local["stretch"]])) / size
+        moves = align({"x": x, "dbias": shift, "dscale": stretch})
         factor = call.options.scale_offset + widen(operands["scale"]) if "scale" in operands else 1
-        for name, moved in _as_varying_as(x, {"dbias": shift, "dscale": stretch}).items():
-            affine[name] = affine[name] - factor * moved if name in affine else -factor * moved
+        for name in ("dbias", "dscale"):
+            moved = -factor * moves[name]
+            affine[name] = affine[name] + moved if name in affine else moved
     if affine:
         terms.append(tangent(call, x, residuals, affine)["y"])
-    return results, {
-        "y": sum(terms[1:], terms[0]),
-        "mean": shift / rstd,
-        "correction": jnp.zeros_like(rstd),
-        "rstd": -stretch * rstd,
-        "var": 2 * stretch / rstd / rstd,
-    }
+    return _normalise(call, replicas, operands), sum(terms[1:], terms[0])
 
 
-train.defjvp(_train_jvp, symbolic_zeros=True)
+_normalise.defjvp(_normalise_jvp, symbolic_zeros=True)

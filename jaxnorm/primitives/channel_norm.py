@@ -82,10 +82,9 @@ def _on_each_shard(launch: Launch, rows: ShardRows, call: Call, operands: Arrays
     return launch(call, operands)
 
 
-def declare_moments(name: str) -> Kernel:
-    return Kernel(
-        _signature(name, "group_norm_forward", _ROLES, reference.moments, _pooled_over_shards)
-    )
+moments = Kernel(
+    _signature("moments", "group_norm_forward", _ROLES, reference.moments, _pooled_over_shards)
+)
 
 
 def declare_given_backward(name: str) -> Kernel:

@@ -89,6 +89,7 @@ def launch(signature: Signature, call: Call, runs: Runs, operands: Arrays) -> Ar
             array = jnp.broadcast_to(
                 array, [shape[a] if a in whole else 1 for a in range(-len(shape), 0)]
             )
+            array = array.astype(real) if by_row else array
         return array.reshape(fold(array.shape))
 
     # The kernel sums for each outer index. `fit` does the rest.

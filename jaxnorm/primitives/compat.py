@@ -17,7 +17,7 @@ from jax.extend.mlir import ir
 from jax.interpreters import batching, mlir, partial_eval
 from jax.sharding import AbstractMesh
 
-Context = mlir.LoweringRuleContext
+Context = Any  # An mlir.LoweringRuleContext, whose fields have wider types than they ever hold.
 
 
 class Placement(enum.Enum):
@@ -31,7 +31,7 @@ class Placement(enum.Enum):
 def register_lowering(
     primitive: Primitive, rule: Callable[..., Any], platform: str, sees_values: bool
 ) -> None:
-    """A cached rule is lowered once, into a function of its own, and sees only that one's arguments."""
+    """A cached rule is lowered into a function of its own, and sees only that one's arguments."""
     with contextlib.suppress(NotImplementedError):  # This JAX does not know the platform.
         mlir.register_lowering(primitive, rule, platform=platform, cacheable=not sees_values)
 

@@ -15,8 +15,10 @@ def custom_call(
     attributes: Mapping[str, Any],
     overwrites: str | None = None,
 ) -> Sequence[Array]:
-    aliases = {0: [*results].index(overwrites)} if overwrites in results else {}
+    (first, *rest), aliases = operands.values(), {}
+    if overwrites and overwrites in results:
+        # Without the barrier, XLA's CPU back end computes the operand twice, into two buffers.
+        first, aliases = jax.lax.optimization_barrier(first), {0: [*results].index(overwrites)}
     call = jax.ffi.ffi_call(target, [*results.values(), workspace], input_output_aliases=aliases)
-    return call(
-        *operands.values(), operands=",".join(operands), results=",".join(results), **attributes
-    )[:-1]
+    names = {"operands": ",".join(operands), "results": ",".join(results)}
+    return call(first, *rest, **names, **attributes)[:-1]

@@ -15,12 +15,11 @@ from . import channel_norm
 from .call import Arrays, Call, Shape, Slot
 from .tangent import Tangent
 
-_moments = channel_norm.declare_moments("moments")
 _tangent = Tangent(channel_norm.declare_given_backward("moments"))
 
 
 def _kernel_axes(shape: Shape, axes: tuple[int, ...]) -> tuple[int, ...]:
-    """As much of `axes` as a kernel takes in place: one run, or the last two if they end the shape."""
+    """As much of `axes` as a kernel takes in place: one run, or two if they end the shape."""
     present = (axis for axis in range(-len(shape), 0) if shape[axis] != 1)
     every = [
         (reduced, tuple(run)) for reduced, run in itertools.groupby(present, axes.__contains__)
@@ -37,20 +36,23 @@ def _kernel_axes(shape: Shape, axes: tuple[int, ...]) -> tuple[int, ...]:
 
 def _part_call(call: Call, x: Array, *names: str) -> Call:
     axes = call.axes if 0 in x.shape else _kernel_axes(x.shape, call.axes)
+    options = call.options._replace(activation=None)
     return call.replace(
-        axes=axes, results=tuple(Slot(name, arithmetic_type(x.dtype), axes) for name in names)
+        options=options,
+        axes=axes,
+        results=tuple(Slot(name, arithmetic_type(x.dtype), axes) for name in names),
     )
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0,))
 def moments(call: Call, x: Array) -> Arrays:
-    """`mean`, its `correction`, `var` and `std`, with size 1 on the call's axes."""
+    """`mean`, its `correction`, `var`, `rstd` and `std`, with size 1 on the call's axes."""
     part = _part_call(call, x, *STATISTICS)
-    stats = _moments(part, {"x": x})
+    stats = channel_norm.moments(part, {"x": x})
     if rest := tuple(axis for axis in call.axes if axis not in part.axes):
         count = Rows(x.shape, rest).size(stats["var"].dtype)
-        stats = pool(stats, 0.0, partial(jnp.sum, axis=rest, keepdims=True), count)
-    rstd, var = stats.pop("rstd"), stats["var"]
+        stats = pool(stats, call.options.epsilon, partial(jnp.sum, axis=rest, keepdims=True), count)
+    rstd, var = stats["rstd"], stats["var"]
     return stats | {"std": jnp.where(jnp.isinf(var), 1 / rstd, jnp.sqrt(var))}
 
 
@@ -61,7 +63,8 @@ def _moments_jvp(call: Call, primals: tuple[Array], tangents: tuple[Array]) -> A
     sums = _tangent(
         part, x, {"x": x, "mean": stats["mean"], "correction": stats["correction"]}, {"dx": dx}
     )
-    size, std = Rows(x.shape, call.axes).size(stats["var"].dtype), stats["std"]
+    rstd, std = stats["rstd"], stats["std"]
+    size = Rows(x.shape, call.axes).size(std.dtype)
     shift, stretch = (
         sums[name].sum(call.axes, keepdims=True) / size for name in ("shift", "stretch")
     )
@@ -69,5 +72,6 @@ def _moments_jvp(call: Call, primals: tuple[Array], tangents: tuple[Array]) -> A
         "mean": shift,
         "correction": jnp.zeros_like(shift),
         "var": 2 * stretch,
+        "rstd": -stretch * rstd * rstd * rstd,
         "std": jnp.where(std == 0, 0, stretch / jnp.where(std == 0, 1, std)),
     }

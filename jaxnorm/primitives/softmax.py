@@ -1,5 +1,6 @@
 """Softmax, log-softmax and cross-entropy."""
 
+import math
 from collections.abc import Collection
 from typing import Any
 
@@ -35,8 +36,8 @@ def _attributes(options: reference.SoftmaxOptions) -> dict[str, Any]:
 def _may_underflow(call: Call, operands: Arrays) -> bool:
     """Whether all of a row's probabilities may be subnormal, and so too coarse for a gradient."""
     (y,), sizes = call.results, [operands["x"].shape[axis] for axis in call.axes]
-    return y.dtype == np.float16 and (
-        any(map(jax.export.is_symbolic_dim, sizes)) or np.prod(sizes) > 2**14
+    return y.dtype.name == "float16" and (
+        any(map(jax.export.is_symbolic_dim, sizes)) or math.prod(sizes) > 2**14
     )
 
 

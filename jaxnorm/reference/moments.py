@@ -20,16 +20,18 @@ def moments(rows: Rows, options: NormOptions, x: Array) -> dict[str, Array]:
 def pool(
     parts: dict[str, Array], epsilon: float, total: Callable[[Array], Array], count: Array | int
 ) -> dict[str, Array]:
-    """The statistics of `count` equal parts together, from each one's. `total` sums over the parts."""
+    """The statistics of `count` equal parts together. `total` sums over the parts."""
     mean, correction, rstd, var = (parts[name] for name in STATISTICS)
     shrink = 2.0**-600 if mean.dtype == jnp.float64 else 2.0**-80
-    pivot = total(mean / count)
+    pivot = total(lax.stop_gradient(mean) / count)
     gap = (mean - pivot) + correction
     # The last term serves where the variance overflows.
     terms = gap, var + gap * gap, (shrink / rstd) ** 2 + (shrink * gap) ** 2
     offset, square, shrunk = total(jnp.stack(terms)) / count
     var = jnp.where(jnp.isinf(square), square, jnp.maximum(square - offset * offset, 0))
-    rstd = jnp.where(jnp.isinf(var), shrink * lax.rsqrt(shrunk), lax.rsqrt(var + epsilon))
+    overflows = jnp.isinf(var)
+    rstd = lax.rsqrt(jnp.where(overflows, shrunk, var + epsilon))
+    rstd = jnp.where(overflows, shrink * rstd, rstd)
     mean = pivot + offset
     return {"mean": mean, "correction": (pivot - mean) + offset, "rstd": rstd, "var": var}
 
@@ -68,7 +70,7 @@ def standardize_backward(
     dshift: Array | None = None,
     dstretch: Array | None = None,
 ) -> dict[str, Array]:
-    """The statistics count as constants. What they pass on to x comes in `dshift` and `dstretch`."""
+    """The statistics count as constants. What they pass on to x is `dshift` and `dstretch`."""
     normalised = _normalised(x, mean, correction, rstd)
     dz = jnp.zeros_like(normalised) if dy is None else widen(dy)
     if options.activation:

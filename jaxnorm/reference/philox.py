@@ -82,5 +82,6 @@ def random_bits(rows: Rows, like: Array, key: Array, numbered: tuple[int, ...]) 
         halves = jnp.stack([word >> shift for word in draw for shift in (0, 16)], -1)
         return halves.reshape(*halves.shape[:-2], width) & 0xFFFF
     place = index.low % _DRAW_SIZE
-    word = jnp.where(place < 4, jnp.where(place < 2, *draw[:2]), jnp.where(place < 6, *draw[2:]))
+    low, high = jnp.where(place < 2, draw[0], draw[1]), jnp.where(place < 6, draw[2], draw[3])
+    word = jnp.where(place < 4, low, high)
     return word >> place % 2 * 16 & 0xFFFF

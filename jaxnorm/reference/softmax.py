@@ -99,8 +99,9 @@ def backward(
     last_key: Array | None = None,
     **saved: Array,
 ) -> dict[str, Array]:
-    """The saved maximum goes unused: a kernel's may differ from XLA's by a rounding of a huge logit."""
+    """The saved maximum goes unused: a kernel may have rounded a huge logit differently."""
     factor = options.fixed_scale if scale is None else scale
+    kept: Array | None
     if y is not None:
         kept, p = y != 0, widen(y)
     else:

@@ -1,0 +1,174 @@
+// Group, instance and batch norm, moments, and norms over an inner axis, forward.
+#include "cuda/engine/columns.cuh"
+#include "cuda/engine/fold.cuh"
+#include "cuda/ops/ops.h"
+#include "cuda/ops/row_affine.cuh"
+#include "cuda/ops/variants.cuh"
+
+namespace jaxnorm::gpu {
+namespace {
+
+template <typename StoredTypes, int kColumns, bool kInner>
+struct ColumnNormForwardOp {
+  using Types = StoredTypes;
+  using Real = typename Types::Real;
+  using Summary = Moments<Real>;
+  using Search = MomentsSearch<Real>;
+  enum { kX, kShortcut };
+  static constexpr int kStreams = kInner ? 1 : 2, kVector = kColumns, kBlocks = 3;
+
+  ColumnNormForward problem;
+
+  template <typename Slab>
+  JAXNORM_DEVICE void operator()(Slab& slab) const {
+    const ColumnInput& in = problem.in;
+    const bool given = !kInner && in.is_given();
+    ChannelLine<Real> line;  // Its parameters arrive with the rows.
+    if (!kInner && slab.has_channel()) line = {in, slab.outer(), slab.channel()};
+
+    Summary moments;
+    if (!given) {
+      if (slab.measures()) moments = measure(slab);
+      if (!slab.has_groups() && !slab.join_later(problem, moments)) return;
+      if (slab.has_groups() && slab.leads_group())
+        problem.close_group(slab.outer(), slab.group(), moments);
+    }
+    if (!problem.y) return;
+
+    const auto numbers = slab.spread([&] {
+      given ? line.read_stats(in, slab.outer(), slab.group())
+            : line.set_stats(moments.mean, moments.correction, moments.rstd(problem.epsilon));
+      return std::array{line.mean, line.rstd * line.scale, line.bias};
+    });
+    const RowAffine<Real> affine(in, slab.outer());
+    Activations<Math<Real>>::with(in.activation, [&](auto function) {
+      slab.for_rows([&](auto row) {
+        auto z = row.read(kX);
+        unrolled<kVector>(
+            [&](int e) { z[e] = fma(z[e] - numbers[0][e], numbers[1][e], numbers[2][e]); });
+        if (kInner) {
+          const Real scale = affine.scale(row.index()), bias = affine.bias(row.index());
+          unrolled<kVector>([&](int e) { z[e] = fma(z[e], scale, bias); });
+        } else if (__builtin_expect(bool{in.shortcut}, false)) {
+          const auto shortcut = row.read(kShortcut);
+          unrolled<kVector>([&](int e) { z[e] += shortcut[e]; });
+        }
+        unrolled<kVector>([&](int e) { z[e] = function.value(z[e]); });
+        row.write(problem.y, z);
+      });
+    });
+  }
+
+  // The moments of the group if the launch sees it whole, and otherwise of the channel's part.
+  template <typename Slab>
+  JAXNORM_DEVICE Summary measure(Slab& slab) const {
+    const ColumnInput& in = problem.in;
+    const bool whole = slab.has_groups();
+    // Whole groups start from 0, since they are on chip or short. A part is dear to read again.
+    Search search;
+    if (!whole && in.centered() && slab.has_channel()) search.start(samples(slab).element);
+#pragma unroll 1
+    for (int attempt = 0; attempt < Search::kMaxAttempts; ++attempt) {
+      PerColumn<PowerSums<Real>, kVector> each{};
+      const auto add_up = [&](auto term) {
+        slab.for_rows([&](auto row) {
+          const auto x = row.read(kX);
+          unrolled<kVector>([&](int e) {
+            const Real value = term(x[e], e);
+            each[e] = {each[e].values + value, fma(value, value, each[e].squares)};
+          });
+        });
+      };
+      if (whole && attempt == 0) {
+        add_up([](Real x, int) { return x; });
+      } else {
+        const auto numbers = slab.spread([&] { return std::array{search.shrink, -search.pivot}; });
+        add_up([&](Real x, int e) { return fma(x, numbers[0][e], numbers[1][e]); });
+      }
+      PowerSums<Real> sums = slab.pool(each);
+      if (whole) sums = slab.join(sums, [](auto of_channel, bool) { return of_channel; });
+      bool settled = true;
+      if (slab.has_channel()) {
+        const Count<Real> count(whole ? in.layout.per_channel() * in.layout.members : slab.count());
+        settled = search.take(sums, count, in.centered());
+      }
+      if (__syncthreads_and(settled)) break;
+    }
+    return search.moments;
+  }
+
+  template <typename Slab>
+  JAXNORM_DEVICE PerColumn<Real, Search::kSamples> samples(const Slab& slab) const {
+    PerColumn<Real, Search::kSamples> values;
+    Types::with(problem.in.x.dtype, [&]<typename T>(T) {
+      unrolled<Search::kSamples>([&](int i) {
+        values[i] = widen(problem.in.x.as<T>()[slab.sample_offset(
+            [=](int64_t count) { return Search::place_of(i, count); })]);
+      });
+    });
+    return values;
+  }
+};
+
+template <typename Types, int kColumns>
+using ByChannel = ColumnNormForwardOp<Types, kColumns, false>;
+template <typename Types, int kColumns>
+using ByRow = ColumnNormForwardOp<Types, kColumns, true>;
+
+// The moments alone, of groups whose values are neighbours.
+template <typename StoredTypes>
+struct MomentsOp {
+  using Types = StoredTypes;
+  using Real = typename Types::Real;
+  using Summary = Moments<Real>;
+
+  ColumnNormForward problem;
+
+  template <typename Held>
+  JAXNORM_DEVICE void add(Summary& moments, const Held& x, uint32_t inside) const {
+    const auto power_sums = [&](auto term) {
+      PowerSums<Real> chain[2] = {};  // Two chains halve the latency.
+      unrolled<Held::kSize>([&](int i) {
+        const Real value = term(i);
+        chain[i % 2] = {chain[i % 2].values + value, fma(value, value, chain[i % 2].squares)};
+      });
+      return merge(chain[0], chain[1]);
+    };
+    const Summary batch = measure_moments(
+        true, Count<Real>(__popc(inside)), power_sums([&](int i) { return x[i]; }),
+        [&](Real shrink, Real pivot) {
+          return power_sums(
+              [&](int i) { return opaque(inside) >> i & 1 ? fma(x[i], shrink, -pivot) : 0; });
+        },
+        [](bool in_doubt) { return in_doubt; });
+    moments = moments.count == 0 ? batch : merge(moments, batch);
+  }
+
+  JAXNORM_DEVICE void finish(int64_t row, Summary moments) const {
+    problem.close_group(0, row, moments);
+  }
+};
+
+}  // namespace
+
+void run(const ColumnNormForward& norm, Workspace workspace, Stream stream) {
+  const ColumnInput& in = norm.in;
+  const ColumnLayout& layout = in.layout;
+  if (in.kind == ColumnNorm::kGroups && !norm.y && layout.before == 1) {
+    const auto fold = [&]<typename Types>(Types) {
+      run_fold(MomentsOp<Types>{norm}, in.x, layout.outer * layout.groups,
+               layout.members * layout.after, workspace, stream);
+    };
+    return with_types({in.x}, true, fold, fold);
+  }
+  const Buffer streams[] = {in.x, in.shortcut};
+  const ColumnJob job{.layout = layout,
+                      .streams = streams,
+                      .results = {&norm.y, 1},
+                      .summarizes = !in.is_given(),
+                      .applies = bool{norm.y}};
+  in.is_inner() ? run_columns<ByRow>(norm, job, workspace, stream)
+                : run_columns<ByChannel>(norm, job, workspace, stream);
+}
+
+}  // namespace jaxnorm::gpu

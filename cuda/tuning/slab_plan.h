@@ -1,0 +1,74 @@
+// Launch plans for the column engine. Plain host code: it runs, and is tested, without a GPU.
+//
+// A block takes one *part* of the rows of a *slab*: some channels of one outer index. A thread
+// keeps its columns, and so its channels, from row to row.
+#pragma once
+
+#include "common/column_layout.h"
+#include "cuda/tuning/limits.h"
+
+namespace jaxnorm::gpu {
+
+inline constexpr int kSlabThreads = 256;  // Also the most channels in a slab.
+inline constexpr int kMaxChannelNumbers = 4;
+
+// What an operation asks of the engine.
+struct SlabWork {
+  ColumnLayout layout;
+  int vector;         // Elements that a thread moves at once.
+  int element_bytes;  // Of x.
+  int real_bytes;
+  int streams;
+  bool summarizes;
+  bool rereads;       // Whether a second pass follows the summaries.
+  bool sums_rows;     // Then a row's threads must be 2, 4, 8, ... of one warp's lanes.
+  int64_t max_parts;  // That the workspace has room for.
+
+  int slot_bytes() const { return vector == 1 ? real_bytes : 16; }
+};
+
+struct SlabPlan {
+  // Interleaved channels have their `after` values side by side in a row, which is one index of
+  // `before`. Planar ones have them cut into rows of `run` columns, and a part lies in one plane.
+  bool planar;
+  int run;
+  int rows;  // In all, or in one plane.
+
+  int slab_channels;
+  int slabs;
+  int part_rows;
+  int parts_in_plane;
+  int parts;
+  Join join;
+
+  int lanes;      // Threads along a row,
+  int row_lanes;  // and how many rows a block takes at once.
+  int threads;
+  int channel_team;  // Threads that add up one channel's terms.
+
+  // A thread's rows come to shared memory in chunks. A resident one is all its rows.
+  int chunk_rows;
+  bool resident;
+
+  // The scratch area holds a list for each of a vector's terms, or for each of a channel's numbers.
+  int term_pitch;
+  int number_pitch;
+  // Where each area of shared memory starts, after the rows.
+  int scratch_offset;
+  int posted_offset;
+  int closed_offset;
+  int shared_bytes;
+
+  int slots() const { return resident ? chunk_rows : 2 * chunk_rows; }
+};
+
+// Whether threads can move `vector` elements at once, from aligned buffers.
+bool allows_vectors(const ColumnLayout& layout, int vector);
+
+SlabPlan plan_slabs(const SlabWork& work, const DeviceLimits& limits);
+
+// Overrides the tuning in later plans, for sweeps and tests. 0 leaves a choice to it.
+void force_slabs(int threads, int row_bytes, int block_kilobytes, int resident_kilobytes,
+                 int streamed_rows);
+
+}  // namespace jaxnorm::gpu
