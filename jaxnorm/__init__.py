@@ -8,6 +8,7 @@ import pkgutil
 # A checkout's own folder hides an installed copy, whose compiled modules it needs.
 __path__ = pkgutil.extend_path(__path__, __name__)
 
+from ._accelerate import accelerate
 from ._native import export_checks
 from .add_norm import add_layer_norm, add_rms_norm
 from .channel_norm import batch_norm, group_norm, instance_norm
@@ -26,6 +27,7 @@ __all__ = [
     "Quantize",
     "Quantized",
     "Stats",
+    "accelerate",
     "add_layer_norm",
     "add_rms_norm",
     "batch_norm",
