@@ -10,7 +10,12 @@ import jax.numpy as jnp
 import pytest
 
 FRAMEWORKS = ("linen", "nnx", "haiku", "equinox")
-_STOCK_MODULES = {"linen": "flax.linen", "nnx": "flax.nnx", "haiku": "haiku", "equinox": "equinox.nn"}
+_STOCK_MODULES = {
+    "linen": "flax.linen",
+    "nnx": "flax.nnx",
+    "haiku": "haiku",
+    "equinox": "equinox.nn",
+}
 
 
 def modules_of(framework):
@@ -159,3 +164,13 @@ class Equinox(_Driver):
 
 
 DRIVERS = dict(zip(FRAMEWORKS, (Linen, Nnx, Haiku, Equinox), strict=True))
+
+
+def drop(framework, module, x, rate, key, **options):
+    if framework == "linen":
+        return module.Dropout(rate, **options).apply({}, x, False, key)
+    if framework == "nnx":
+        return module.Dropout(rate, **options)(x, rngs=key)
+    if framework == "haiku":
+        return module.dropout(key, rate, x, **options)
+    return module.Dropout(rate)(x, key=key)

@@ -17,7 +17,7 @@ class Case:
     framework: str
     layer: str
     options: dict
-    op: str  # What `explain` lists last, for a kernel. For the framework's code, part of the reason.
+    op: str  # What `explain` lists last. For the framework's own code, part of the reason.
     shape: tuple = IMAGE
     dtype: np.dtype = F32
     call: dict = dataclasses.field(default_factory=dict)
@@ -44,7 +44,7 @@ class Case:
         return jnp.asarray(x + 1j * x[::-1] if self.dtype == C64 else x, self.dtype)
 
 
-def _flax(framework, layer, op, features=6, shape=IMAGE, dtype_of_x=F32, call=None, mapped=None,
+def flax_case(framework, layer, op, features=6, shape=IMAGE, dtype_of_x=F32, call=None, mapped=None,
           transposes=False, **options):  # fmt: skip
     if framework == "nnx":
         options = {"num_features": features} | options
@@ -55,7 +55,7 @@ def _flax(framework, layer, op, features=6, shape=IMAGE, dtype_of_x=F32, call=No
 
 def _flax_cases(framework):
     def case(*arguments, **options):
-        return _flax(framework, *arguments, **options)
+        return flax_case(framework, *arguments, **options)
 
     noise = jax.nn.initializers.normal(1.0)
     two_passes = {"use_fast_variance": False}  # Over three values, the other way is too inexact.
@@ -96,7 +96,7 @@ def _flax_cases(framework):
 
 def _flax_fallbacks(framework):
     def case(*arguments, **options):
-        return _flax(framework, *arguments, **options)
+        return flax_case(framework, *arguments, **options)
 
     mask = {"mask": _MASK}
     return [
@@ -109,7 +109,9 @@ def _flax_fallbacks(framework):
     ]
 
 
-def _haiku(layer, op, shape=IMAGE, dtype=F32, call=None, mapped=None, transposes=False, **options):
+def haiku_case(
+    layer, op, shape=IMAGE, dtype=F32, call=None, mapped=None, transposes=False, **options
+):
     if layer != "RMSNorm":
         options = {"create_scale": True, "create_offset": True} | options
     if layer == "BatchNorm":
@@ -122,7 +124,7 @@ def _given(*shape, dtype=F32):
     return {"create_scale": False, "create_offset": False, "call": call}
 
 
-def _equinox(layer, op, shape_of_x=IMAGE, dtype_of_x=F32, call=None, **options):
+def equinox_case(layer, op, shape_of_x=IMAGE, dtype_of_x=F32, call=None, **options):
     if layer == "BatchNorm":
         options = {"input_size": shape_of_x[1], "axis_name": "batch", "momentum": 0.75} | options
     return Case("equinox", layer, options, op, shape_of_x, dtype_of_x, call or {})
@@ -133,72 +135,72 @@ _FIRST = (4, 6, 3, 5)
 
 ON_KERNELS = [
     *_flax_cases("linen"),
-    _flax("linen", "GroupNorm", "group_norm", num_groups=2, reduction_axes=(2, 3)),
-    _flax("linen", "GroupNorm", "group_norm", num_groups=2, reduction_axes=(0, 1, 2, 3)),
-    _flax("linen", "BatchNorm", "batch_norm", axis=(2, 3)),
-    _flax("linen", "LayerNorm", "layer_norm", param_dtype=C64),
-    _flax("linen", "LayerNorm", "layer_norm", dtype_of_x=BF16, force_float32_reductions=False),
-    _flax("linen", "BatchNorm", "batch_norm", dtype_of_x=BF16, param_dtype=BF16,
+    flax_case("linen", "GroupNorm", "group_norm", num_groups=2, reduction_axes=(2, 3)),
+    flax_case("linen", "GroupNorm", "group_norm", num_groups=2, reduction_axes=(0, 1, 2, 3)),
+    flax_case("linen", "BatchNorm", "batch_norm", axis=(2, 3)),
+    flax_case("linen", "LayerNorm", "layer_norm", param_dtype=C64),
+    flax_case("linen", "LayerNorm", "layer_norm", dtype_of_x=BF16, force_float32_reductions=False),
+    flax_case("linen", "BatchNorm", "batch_norm", dtype_of_x=BF16, param_dtype=BF16,
           force_float32_reductions=False),
     *_flax_cases("nnx"),
-    _haiku("LayerNorm", "layer_norm", axis=-1),
-    _haiku("LayerNorm", "layer_norm", dtype=BF16, axis=-1, eps=0.5, use_fast_variance=True),
-    _haiku("LayerNorm", "layer_norm", axis=1, param_axis=1, create_offset=False),
-    _haiku("LayerNorm", "layer_norm", axis=slice(2, None), param_axis=(2, 3)),
-    _haiku("LayerNorm", "group_norm", axis=(1, 2, 3)),
-    _haiku("LayerNorm", "layer_norm", dtype=BF16, axis=-1, **_given(4, 1, 1, 6)),
-    _haiku("LayerNorm", "layer_norm", (3, 6), axis=-1, **_given(2, 1, 6)),
-    _haiku("InstanceNorm", "instance_norm"),
-    _haiku("InstanceNorm", "instance_norm", data_format="NCHW"),
-    _haiku("InstanceNorm", "instance_norm", **_given(4, 1, 1, 6)),
-    _haiku("RMSNorm", "rms_norm", axis=-1),
-    _haiku("RMSNorm", "rms_norm", dtype=F16, axis=slice(2, None), create_scale=False),
-    _haiku("RMSNorm", "rms_norm", axis=1, param_axis=1, eps=0.5),
-    _haiku("GroupNorm", "group_norm", groups=2),
-    _haiku("GroupNorm", "group_norm", _FIRST, BF16, groups=3, data_format="NCHW"),
-    _haiku("GroupNorm", "group_norm", groups=2, axis=(2, 3), create_scale=False),
-    _haiku("GroupNorm", "instance_norm", groups=2, axis=(1, 2)),
-    _haiku("GroupNorm", "layer_norm", _FIRST, groups=2, axis=1, data_format="NCHW"),
-    _haiku("GroupNorm", "group_norm", groups=2, **_given(4, 1, 1, 6)),
-    _haiku("GroupNorm", "group_norm", groups=2, **_given(*IMAGE)),
-    _haiku("BatchNorm", "batch_norm"),
-    _haiku("BatchNorm", "batch_norm", dtype=BF16, data_format="NCHW", create_offset=False),
-    _haiku("BatchNorm", "batch_norm", axis=(0, 1)),
-    _haiku("BatchNorm", "batch_norm", axis=(0, 1, -2)),
-    _haiku("BatchNorm", "batch_norm", call={"is_training": False}),
-    _haiku("BatchNorm", "batch_norm", call={"is_training": False, "test_local_stats": True}),
-    _haiku("BatchNorm", "batch_norm", **_given(4, 1, 1, 6)),
-    _haiku("BatchNorm", "batch_norm", mapped="batch", cross_replica_axis="batch"),
-    _equinox("LayerNorm", "layer_norm", (4, 6), shape=6),
-    _equinox("LayerNorm", "layer_norm", SEQUENCE, BF16, shape=(3, 6), eps=0.5, use_bias=False),
-    _equinox("LayerNorm", "layer_norm", (4, 6), shape=6, dtype=BF16, use_weight=False),
-    _equinox("RMSNorm", "rms_norm", (4, 6), shape=6),
-    _equinox("RMSNorm", "rms_norm", SEQUENCE, F16, shape=(3, 6), use_weight=False),
-    _equinox("GroupNorm", "group_norm", _FIRST, groups=2, channels=6),
-    _equinox("GroupNorm", "group_norm", (4, 6), BF16, groups=2, channels=6, eps=0.5),
-    _equinox("GroupNorm", "group_norm", _FIRST, groups=3, channelwise_affine=False),
-    _equinox("BatchNorm", "batch_norm", mode="batch"),
-    _equinox("BatchNorm", "batch_norm", dtype_of_x=BF16, mode="batch"),
-    _equinox("BatchNorm", "batch_norm", (16, 6), BF16, mode="batch", dtype=BF16),
-    _equinox("BatchNorm", "batch_norm", mode="batch", inference=True),
-    _equinox("BatchNorm", "batch_norm", mode="ema"),
-    _equinox("BatchNorm", "batch_norm", (16, 6), mode="ema", channelwise_affine=False),
-    _equinox("BatchNorm", "batch_norm", mode="ema", call={"inference": True}),
+    haiku_case("LayerNorm", "layer_norm", axis=-1),
+    haiku_case("LayerNorm", "layer_norm", dtype=BF16, axis=-1, eps=0.5, use_fast_variance=True),
+    haiku_case("LayerNorm", "layer_norm", axis=1, param_axis=1, create_offset=False),
+    haiku_case("LayerNorm", "layer_norm", axis=slice(2, None), param_axis=(2, 3)),
+    haiku_case("LayerNorm", "group_norm", axis=(1, 2, 3)),
+    haiku_case("LayerNorm", "layer_norm", dtype=BF16, axis=-1, **_given(4, 1, 1, 6)),
+    haiku_case("LayerNorm", "layer_norm", (3, 6), axis=-1, **_given(2, 1, 6)),
+    haiku_case("InstanceNorm", "instance_norm"),
+    haiku_case("InstanceNorm", "instance_norm", data_format="NCHW"),
+    haiku_case("InstanceNorm", "instance_norm", **_given(4, 1, 1, 6)),
+    haiku_case("RMSNorm", "rms_norm", axis=-1),
+    haiku_case("RMSNorm", "rms_norm", dtype=F16, axis=slice(2, None), create_scale=False),
+    haiku_case("RMSNorm", "rms_norm", axis=1, param_axis=1, eps=0.5),
+    haiku_case("GroupNorm", "group_norm", groups=2),
+    haiku_case("GroupNorm", "group_norm", _FIRST, BF16, groups=3, data_format="NCHW"),
+    haiku_case("GroupNorm", "group_norm", groups=2, axis=(2, 3), create_scale=False),
+    haiku_case("GroupNorm", "instance_norm", groups=2, axis=(1, 2)),
+    haiku_case("GroupNorm", "layer_norm", _FIRST, groups=2, axis=1, data_format="NCHW"),
+    haiku_case("GroupNorm", "group_norm", groups=2, **_given(4, 1, 1, 6)),
+    haiku_case("GroupNorm", "group_norm", groups=2, **_given(*IMAGE)),
+    haiku_case("BatchNorm", "batch_norm"),
+    haiku_case("BatchNorm", "batch_norm", dtype=BF16, data_format="NCHW", create_offset=False),
+    haiku_case("BatchNorm", "batch_norm", axis=(0, 1)),
+    haiku_case("BatchNorm", "batch_norm", axis=(0, 1, -2)),
+    haiku_case("BatchNorm", "batch_norm", call={"is_training": False}),
+    haiku_case("BatchNorm", "batch_norm", call={"is_training": False, "test_local_stats": True}),
+    haiku_case("BatchNorm", "batch_norm", **_given(4, 1, 1, 6)),
+    haiku_case("BatchNorm", "batch_norm", mapped="batch", cross_replica_axis="batch"),
+    equinox_case("LayerNorm", "layer_norm", (4, 6), shape=6),
+    equinox_case("LayerNorm", "layer_norm", SEQUENCE, BF16, shape=(3, 6), eps=0.5, use_bias=False),
+    equinox_case("LayerNorm", "layer_norm", (4, 6), shape=6, dtype=BF16, use_weight=False),
+    equinox_case("RMSNorm", "rms_norm", (4, 6), shape=6),
+    equinox_case("RMSNorm", "rms_norm", SEQUENCE, F16, shape=(3, 6), use_weight=False),
+    equinox_case("GroupNorm", "group_norm", _FIRST, groups=2, channels=6),
+    equinox_case("GroupNorm", "group_norm", (4, 6), BF16, groups=2, channels=6, eps=0.5),
+    equinox_case("GroupNorm", "group_norm", _FIRST, groups=3, channelwise_affine=False),
+    equinox_case("BatchNorm", "batch_norm", mode="batch"),
+    equinox_case("BatchNorm", "batch_norm", dtype_of_x=BF16, mode="batch"),
+    equinox_case("BatchNorm", "batch_norm", (16, 6), BF16, mode="batch", dtype=BF16),
+    equinox_case("BatchNorm", "batch_norm", mode="batch", inference=True),
+    equinox_case("BatchNorm", "batch_norm", mode="ema"),
+    equinox_case("BatchNorm", "batch_norm", (16, 6), mode="ema", channelwise_affine=False),
+    equinox_case("BatchNorm", "batch_norm", mode="ema", call={"inference": True}),
 ]  # fmt: skip
 
 ON_STOCK_CODE = [
     *_flax_fallbacks("linen"),
-    _flax("linen", "BatchNorm", "not adjacent", axis=(1, 3)),
+    flax_case("linen", "BatchNorm", "not adjacent", axis=(1, 3)),
     *_flax_fallbacks("nnx"),
-    _flax("nnx", "GroupNorm", "mixes up", num_groups=2, reduction_axes=(2, 3)),
-    _haiku("LayerNorm", "complex64", dtype=C64, axis=-1),
-    _haiku("RMSNorm", "complex64", dtype=C64, axis=-1),
-    _haiku("GroupNorm", "complex64", dtype=C64, groups=2),
-    _haiku("BatchNorm", "not adjacent", axis=(0, 2)),
-    _equinox("LayerNorm", "complex64", (4, 6), C64, shape=6),
-    _equinox("RMSNorm", "int32", (4, 6), I32, shape=6),
-    _equinox("GroupNorm", "complex64", _FIRST, C64, groups=2, channels=6),
-    _equinox("BatchNorm", "complex", dtype_of_x=C64, dtype=C64, mode="batch", inference=True),
+    flax_case("nnx", "GroupNorm", "mixes up", num_groups=2, reduction_axes=(2, 3)),
+    haiku_case("LayerNorm", "complex64", dtype=C64, axis=-1),
+    haiku_case("RMSNorm", "complex64", dtype=C64, axis=-1),
+    haiku_case("GroupNorm", "complex64", dtype=C64, groups=2),
+    haiku_case("BatchNorm", "not adjacent", axis=(0, 2)),
+    equinox_case("LayerNorm", "complex64", (4, 6), C64, shape=6),
+    equinox_case("RMSNorm", "int32", (4, 6), I32, shape=6),
+    equinox_case("GroupNorm", "complex64", _FIRST, C64, groups=2, channels=6),
+    equinox_case("BatchNorm", "complex", dtype_of_x=C64, dtype=C64, mode="batch", inference=True),
 ]
 
 # One for each class.

@@ -186,7 +186,9 @@ def test_every_stock_layer_has_a_subclass_with_its_arguments(framework):
     assert set(ours.__all__) == {name for name in names if hasattr(stock, name)}
 
     def arguments(function):
-        return {p.name: (p.kind, p.default) for p in inspect.signature(function).parameters.values()}
+        return {
+            p.name: (p.kind, p.default) for p in inspect.signature(function).parameters.values()
+        }
 
     for name in ours.__all__:
         theirs, own = getattr(stock, name), getattr(ours, name)

@@ -55,7 +55,7 @@ def importing(package: str) -> Iterator[None]:
 
 
 class Activated:
-    """Marks our norm layers. A user's subclass of a stock one may have an `activation` of its own."""
+    """Marks our norm layers. A user's subclass of a stock one may have its own `activation`."""
 
 
 def activation_of(layer: Any) -> Activation:

@@ -63,7 +63,7 @@ _stock_dropout = _stock_basic.dropout_impl
 
 
 def _with_stock_policy(cls: _Layer) -> _Layer:
-    """Haiku looks a mixed-precision policy up by exact class. Ours falls back on the stock one's."""
+    """Haiku finds a mixed-precision policy by exact class. Ours falls back on the stock one's."""
     call, policies = cls.__call__, hk.mixed_precision
 
     @functools.wraps(call)
@@ -215,7 +215,7 @@ class BatchNorm(hk.BatchNorm, Activated):
 
 def dropout(rng: Array, rate: float, x: Array, broadcast_dims: Sequence[int] = ()) -> Array:
     """`haiku.dropout`, with the mask of `jaxnorm.dropout_mask`."""
-    if is_fixed_at(rate, 0, 1):  # Haiku returns x for one, and refuses the other.
+    if rng is None or is_fixed_at(rate, 0, 1):  # Haiku returns x or raises an error.
         return _stock_dropout(rng, rate, x, broadcast_dims)
     x = jnp.asarray(x)
     if reason := why_stock_dropout(x, rate, broadcast_dims):
