@@ -121,7 +121,8 @@ def _is_real(dtype: np.dtype) -> bool:
 
 
 def require_array(name: str, value: Any) -> None:
-    if not isinstance(value, ArrayLike):  # type: ignore[arg-type]
+    # Apart, because jax 0.10 counts a tracer as an Array but not as a member of the union.
+    if not isinstance(value, Array) and not isinstance(value, ArrayLike):  # type: ignore[arg-type]
         raise TypeError(f"{name} must be an array, not {type(value).__name__}")
 
 
