@@ -2,7 +2,8 @@
 
 For each workload and direction, prints the share of the copy limit that the tuned plan reaches, and
 then the best forced plans. Their numbers are the arguments of `force_plan` (row_plan.h) or, for the
-column engine, of `force_slabs` (slab_plan.h). 0 leaves a choice as tuned.
+column engine, of `force_slabs` (slab_plan.h), and then the distance of read_ahead.h.
+0 leaves a choice as tuned.
 """
 
 import argparse
@@ -37,18 +38,21 @@ _CHOICES = {
         "streamed-rows": [0, 16],
     },
 }
+_READ_AHEAD = {"ahead-kb": [0]}
 _ON_COLUMNS = ("group_norm", "instance_norm", "batch_norm", "var_mean", "layer_norm_axis_0")
 
 
 def _under(force: str, plan: tuple[int, ...], program: timing.Program) -> Any:
-    getattr(_native.LIBRARIES["cuda"].module, force)(*plan)
+    library = _native.LIBRARIES["cuda"].module
+    getattr(library, force)(*plan[:-1])
+    library.force_read_ahead(plan[-1])
     return program()
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.sweep", description=__doc__)
     add_selection(parser)
-    for name, usual in (_CHOICES["force_plan"] | _CHOICES["force_slabs"]).items():
+    for name, usual in (_CHOICES["force_plan"] | _CHOICES["force_slabs"] | _READ_AHEAD).items():
         parser.add_argument(
             f"--{name}", nargs="+", type=int, default=usual, help=f"default: {usual}"
         )
@@ -62,7 +66,9 @@ def main() -> None:
     every = {}
     for workload in workloads:
         force = "force_slabs" if workload.name.startswith(_ON_COLUMNS) else "force_plan"
-        choices = [getattr(arguments, name.replace("-", "_")) for name in _CHOICES[force]]
+        choices = [
+            getattr(arguments, name.replace("-", "_")) for name in _CHOICES[force] | _READ_AHEAD
+        ]
         plans = {tuned := (0,) * len(choices), *itertools.product(*choices)}
         operation, shape = workload.operation, workload.full_shape(values)
         args, every_passes = (

@@ -27,21 +27,54 @@ struct ColumnLayout {
   JAXNORM_INLINE int64_t elements() const { return outer * before * row_length(); }
 };
 
-// A few numbers for each outer index, or the same for all. Each is read once, so slowly will do.
+// A few numbers for each outer index, or the same for all.
 struct Table : Buffer {
+  // An entry as it was loaded. Only one of the two is in use.
+  template <typename Real>
+  struct Entry {
+    Real wide;
+    uint16_t narrow;
+  };
+
   int64_t outer_stride = 0;
 
+  // For a table that is known to hold the arithmetic's type.
   template <typename Real>
-  JAXNORM_INLINE Real at(int64_t outer, int64_t index, Real absent = 0) const {
-    if (!data) return absent;
+  JAXNORM_INLINE Real real_at(int64_t outer, int64_t index, Real absent = 0) const {
+    return data ? as<Real>()[index + outer * outer_stride] : absent;
+  }
+
+  // Apart from `value_of`, so that a GPU can ask for several entries before it waits for one.
+  template <typename Real>
+  JAXNORM_INLINE Entry<Real> load(int64_t outer, int64_t index) const {
     index += outer * outer_stride;
-    if (sizeof(Real) == 8 || dtype == Dtype::kFloat32) return as<Real>()[index];
-    const uint32_t bits = as<uint16_t>()[index], size = bits & 0x7fff;
+    Entry<Real> entry{};
+    if (data && !is_narrow<Real>()) entry.wide = as<Real>()[index];
+    if (data && is_narrow<Real>()) entry.narrow = as<uint16_t>()[index];
+    return entry;
+  }
+
+  template <typename Real>
+  JAXNORM_INLINE Real value_of(Entry<Real> entry) const {
+    if (!is_narrow<Real>()) return entry.wide;
+    const uint32_t bits = entry.narrow, size = bits & 0x7fff;
     if (dtype == Dtype::kBfloat16) return bits_as<float>(bits << 16);
     const float value = size < 0x400
                             ? size * 0x1p-24f
                             : bits_as<float>((size << 13) + ((size < 0x7c00 ? 112u : 224u) << 23));
     return bits & 0x8000 ? -value : value;
+  }
+
+  // 0 if the table is absent.
+  template <typename Real>
+  JAXNORM_INLINE Real at(int64_t outer, int64_t index) const {
+    return value_of(load<Real>(outer, index));
+  }
+
+ private:
+  template <typename Real>
+  JAXNORM_INLINE bool is_narrow() const {
+    return sizeof(Real) == 4 && dtype != Dtype::kFloat32;
   }
 };
 

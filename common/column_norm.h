@@ -35,10 +35,40 @@ struct ColumnInput {
   JAXNORM_INLINE bool is_given() const { return kind == ColumnNorm::kGiven; }
   JAXNORM_INLINE bool is_inner() const { return kind >= ColumnNorm::kInnerLayer; }
 
+  template <typename Real>
+  JAXNORM_INLINE Real factor_of(Table::Entry<Real> entry) const {
+    return scale ? scale.value_of(entry) + static_cast<Real>(scale_offset) : 1;
+  }
   // `index` is a channel, or for an inner norm a row.
   template <typename Real>
   JAXNORM_INLINE Real factor_at(int64_t outer, int64_t index) const {
-    return scale ? scale.at<Real>(outer, index) + static_cast<Real>(scale_offset) : 1;
+    return factor_of(scale.load<Real>(outer, index));
+  }
+};
+
+// All that a channel reads besides its values. On a GPU each load queues behind the rows that are
+// on their way, so these are asked for together, and looked at only when they are needed.
+template <typename Real>
+struct ChannelOperands {
+  Table::Entry<Real> scale{}, bias{};
+  Real mean = 0, correction = 0, rstd = 0;
+
+  ChannelOperands() = default;
+
+  JAXNORM_INLINE ChannelOperands(const ColumnInput& in, int64_t outer, int64_t channel,
+                                 int64_t group)
+      : mean(in.mean.real_at<Real>(outer, group)),
+        correction(in.correction.real_at<Real>(outer, group)),
+        rstd(in.rstd.real_at<Real>(outer, group, 1)) {
+    if (in.is_inner()) return;
+    scale = in.scale.load<Real>(outer, channel);
+    bias = in.bias.load<Real>(outer, channel);
+  }
+
+  JAXNORM_INLINE void set_stats(Moments<Real> moments, Real epsilon) {
+    mean = moments.mean;
+    correction = moments.correction;
+    rstd = moments.rstd(epsilon);
   }
 };
 
@@ -48,29 +78,18 @@ template <typename Real>
 struct ChannelLine {
   Real mean = 0;
   Real rstd = 0;
+  Real shift = 0;  // normalised = (x - mean) * rstd + shift
   Real scale = 1;
   Real bias = 0;
-  Real shift = 0;  // normalised = (x - mean) * rstd + shift
 
   ChannelLine() = default;
 
-  JAXNORM_INLINE ChannelLine(const ColumnInput& in, int64_t outer, int64_t channel) {
-    if (in.is_inner()) return;
-    scale = in.factor_at<Real>(outer, channel);
-    bias = in.bias.at<Real>(outer, channel);
-  }
-
-  JAXNORM_INLINE void set_stats(Real new_mean, Real correction, Real new_rstd) {
-    mean = new_mean;
-    rstd = new_rstd;
-    shift = -correction * rstd;
-    bias += shift * scale;
-  }
-
-  JAXNORM_INLINE void read_stats(const ColumnInput& in, int64_t outer, int64_t group) {
-    set_stats(in.mean.at<Real>(outer, group), in.correction.at<Real>(outer, group),
-              in.rstd.at<Real>(outer, group, 1));
-  }
+  JAXNORM_INLINE ChannelLine(const ColumnInput& in, const ChannelOperands<Real>& operands)
+      : mean(operands.mean),
+        rstd(operands.rstd),
+        shift(-operands.correction * rstd),
+        scale(in.is_inner() ? 1 : in.factor_of(operands.scale)),
+        bias(in.bias.value_of(operands.bias) + shift * scale) {}
 };
 
 struct ColumnNormForward {
@@ -114,11 +133,18 @@ struct ColumnNormBackward {
   JAXNORM_INLINE NormGradientSums<Real> close_channel(int64_t outer, int64_t channel,
                                                       NormGradientSums<Real> sums,
                                                       bool stores) const {
+    const Real scale = in.is_inner() ? 1 : in.factor_at<Real>(outer, channel);
+    return close_channel(outer, channel, sums, stores, scale);
+  }
+
+  template <typename Real>
+  JAXNORM_INLINE NormGradientSums<Real> close_channel(int64_t outer, int64_t channel,
+                                                      NormGradientSums<Real> sums, bool stores,
+                                                      Real scale) const {
     if (in.is_inner()) return {in.centered() ? sums.g : 0, sums.g_normalised};
     const int64_t index = outer * in.layout.channels() + channel;
     if (stores && dbias) dbias.as<Real>()[index] = sums.g;
     if (stores && dscale) dscale.as<Real>()[index] = sums.g_normalised;
-    const Real scale = in.factor_at<Real>(outer, channel);
     return {sums.g * scale, sums.g_normalised * scale};
   }
 
@@ -130,10 +156,13 @@ struct ColumnNormBackward {
     const Real rstd = channel.rstd;
     const Real per_value = 1 / static_cast<Real>(in.layout.per_channel() * in.layout.members);
     NormGradientLine<Real> line(sums, rstd, per_value);
-    if (dvariance) line.slope += 2 * per_value * dvariance.at<Real>(outer, group) / rstd;
-    if (dmean) line.shift += per_value * dmean.at<Real>(outer, group);
-    if (dstretch) line.slope += rstd * dstretch.at<Real>(outer, group);
-    if (dshift) line.shift += rstd * dshift.at<Real>(outer, group);
+    const auto at = [&](const Table& table) { return table.real_at<Real>(outer, group); };
+    const Real of_variance = at(dvariance), of_mean = at(dmean);
+    const Real of_stretch = at(dstretch), of_shift = at(dshift);
+    if (dvariance) line.slope += 2 * per_value * of_variance / rstd;
+    if (dmean) line.shift += per_value * of_mean;
+    if (dstretch) line.slope += rstd * of_stretch;
+    if (dshift) line.shift += rstd * of_shift;
     line.shift += channel.shift * line.slope;
     return line;
   }

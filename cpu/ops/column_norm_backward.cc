@@ -20,9 +20,7 @@ void work_on(Slab<Real, 3>& slab, const ColumnNormBackward& norm) {
   Scratch<Real> pulled_back;
   PerChannel<Sums> sums;
   const auto line_of = [&](int c) {
-    ChannelLine<Real> line(in, outer, slab.channel(c));
-    line.read_stats(in, outer, slab.group(c));
-    return line;
+    return ChannelLine<Real>(in, {in, outer, slab.channel(c), slab.group(c)});
   };
 
   // One sweep takes the channels' sums, or writes the gradients, or with given statistics both.

@@ -54,12 +54,9 @@ void work_on(Slab<Real, 2>& slab, const ColumnNormForward& norm) {
   if ((!in.is_given() && !slab.summarize(norm, moments, of_part)) || !norm.y) return;
 
   const auto numbers = [&](int c) {
-    ChannelLine<Real> line(in, outer, slab.channel(c));
-    if (in.is_given()) {
-      line.read_stats(in, outer, slab.group(c));
-    } else {
-      line.set_stats(moments[c].mean, moments[c].correction, moments[c].rstd(norm.epsilon));
-    }
+    ChannelOperands<Real> operands(in, outer, slab.channel(c), slab.group(c));
+    if (!in.is_given()) operands.set_stats(moments[c], norm.epsilon);
+    const ChannelLine<Real> line(in, operands);
     return std::array{line.mean, line.rstd * line.scale, line.bias};
   };
   slab.sweep(numbers, [&](auto run) {

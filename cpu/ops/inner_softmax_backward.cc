@@ -15,8 +15,8 @@ void work_on(Slab<Real, 2>& slab, const InnerSoftmaxBackward& softmax) {
   const bool log = softmax.log;
   const Real scale = softmax.scale;
   const auto numbers = [&](int c, Real total) {
-    return std::array{softmax.maximum.at<Real>(slab.outer(), slab.channel(c)),
-                      softmax.log_sum.at<Real>(slab.outer(), slab.channel(c)), total};
+    return std::array{softmax.maximum.real_at<Real>(slab.outer(), slab.channel(c)),
+                      softmax.log_sum.real_at<Real>(slab.outer(), slab.channel(c)), total};
   };
   const auto probabilities = [&](auto run) -> const Real* {
     if (!softmax.maximum) return input(run.tile);

@@ -87,6 +87,7 @@ DeviceLimits query_limits(int device) {
       .warp_size = kWarpSize,
       .multiprocessors = attribute(cudaDevAttrMultiProcessorCount),
       .shared_bytes_per_block = attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin),
+      .cache_bytes = attribute(cudaDevAttrL2CacheSize),
       .cluster_blocks = 1,
   };
   // A new card can be running code compiled for an old one, which has no cluster instructions.

@@ -78,6 +78,7 @@ void run_column_job(const ColumnJob& job, const ColumnKernels& kernels, SlabLaun
       .streams = static_cast<int>(std::ranges::count_if(job.streams, &Buffer::data)),
       .summarizes = job.summarizes,
       .rereads = job.summarizes && job.applies,
+      .has_row_numbers = job.has_row_numbers,
       .sums_rows = row_sums > 0,
       .max_parts = ChannelTable::parts_that_fit(layout, arithmetic, rest)};
   slabs = {};
@@ -93,6 +94,12 @@ void run_column_job(const ColumnJob& job, const ColumnKernels& kernels, SlabLaun
                           .threads = plan.threads,
                           .shared_bytes = plan.shared_bytes,
                           .cluster_blocks = plan.join == Join::kCluster ? plan.parts : 1};
+  if (plan.resident) {
+    for (size_t s = 0; s < job.streams.size(); ++s) {
+      slabs.read_ahead[s] = plan_read_ahead(job.streams[s], layout.elements(), shape.blocks,
+                                            read_ahead_bytes(limits) / work.streams);
+    }
+  }
   if (plan.join == Join::kWorkspace) {
     slabs.summaries = ChannelTable::in(workspace, layout, plan.parts, arithmetic);
     const int64_t members = kernels.merges_groups ? layout.members : 1;

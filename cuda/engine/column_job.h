@@ -5,6 +5,7 @@
 
 #include "cuda/core/device.h"
 #include "cuda/core/divisor.h"
+#include "cuda/tuning/read_ahead.h"
 #include "cuda/tuning/slab_plan.h"
 
 namespace jaxnorm::gpu {
@@ -18,6 +19,7 @@ struct ColumnJob {
   std::span<const Buffer> results;  // Outputs of x's shape.
   bool summarizes;
   bool applies;  // Whether anything is done with the summaries, besides storing them.
+  bool has_row_numbers = false;  // Whether it calls `slab.bring_near`.
   std::span<const Buffer> row_sums = {};
 
   // How many elements a thread can move at once: 8 if all arrays have one 16-bit type, else 4 or 1.
@@ -34,7 +36,8 @@ struct SlabLaunch {
   int merge_team;
   Buffer streams[kMaxSlabStreams];
   int stream_offset[kMaxSlabStreams];  // In shared memory.
-  void* row_sums[2];                   // (outer, slabs, before)
+  ReadAhead read_ahead[kMaxSlabStreams];
+  void* row_sums[2];  // (outer, slabs, before)
 
   bool parts_first;  // Whether neighbouring blocks are the parts of one slab.
   Divisor by_outer, by_fastest, by_plane, by_lanes, by_row_lanes, by_run, by_members,

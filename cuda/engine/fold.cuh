@@ -11,6 +11,7 @@
 
 #include "cuda/core/device.h"
 #include "cuda/core/pack.cuh"
+#include "cuda/core/read_ahead.cuh"
 #include "cuda/core/team.cuh"
 #include "cuda/tuning/fold_plan.h"
 
@@ -23,6 +24,7 @@ struct FoldArguments {
   int64_t rows;
   int64_t width;
   FoldPlan plan;
+  ReadAhead read_ahead;
   typename Op::Summary* of_chunks;
 };
 
@@ -98,6 +100,8 @@ __global__ void __launch_bounds__(kFoldThreads)
   const uint32_t chunks = plan.chunks, chunk = chunks > 1 ? blockIdx.x % chunks : 0;
   const int64_t row = chunks > 1 ? blockIdx.x / chunks : job;
 
+  if (threadIdx.x == 0) ask_for(arguments.read_ahead);
+
   typename Op::Summary summary{};
   if (row < arguments.rows) {
     Op::Types::with(arguments.x.dtype, [&]<typename T>(T) {
@@ -143,12 +147,14 @@ void run_fold(const Op& op, Buffer x, int64_t rows, int64_t width, Workspace wor
               Stream stream) {
   using Summary = typename Op::Summary;
   const FoldPlan plan = plan_fold(width);
-  FoldArguments<Op> arguments{op, x, rows, width, plan, nullptr};
+  const int64_t blocks = ceil_div<int64_t>(rows * plan.chunks * plan.team, kFoldThreads);
+  const ReadAhead ahead =
+      plan_read_ahead(x, rows * width, blocks, read_ahead_bytes(current_limits()));
+  FoldArguments<Op> arguments{op, x, rows, width, plan, ahead, nullptr};
   if (plan.chunks > 1) {
     arguments.of_chunks =
         static_cast<Summary*>(workspace.take(rows * plan.chunks * sizeof(Summary)));
   }
-  const int64_t blocks = ceil_div<int64_t>(rows * plan.chunks * plan.team, kFoldThreads);
   launch(reinterpret_cast<const void*>(jaxnorm_fold<Op>), {blocks, kFoldThreads}, &arguments,
          stream);
   if (plan.chunks == 1) return;

@@ -4,6 +4,8 @@
 #include <bit>
 #include <limits>
 
+#include "cuda/tuning/read_ahead.h"
+
 namespace jaxnorm::gpu {
 namespace {
 
@@ -63,14 +65,16 @@ void assign_rows(WalkPlan& plan, const RowSchedule& schedule) {
   plan.lookahead = (plan.tiling.stages - 1) * plan.element_step;
 }
 
-Bursts plan_bursts(const WalkPlan& plan, uint32_t elements) {
-  const int64_t lookahead = plan.lookahead + plan.element_step;
-  Bursts bursts{0, plan.streams.elements - lookahead - elements, {}};
-  if (!plan.streams.vectorized || elements == 0 || bursts.last_offset < 0) return bursts;
+Bursts plan_bursts(const WalkPlan& plan, const RowSchedule& schedule) {
+  const uint32_t elements = schedule.burst;
+  Bursts bursts{};
+  if (!plan.streams.vectorized || elements == 0 || elements > plan.streams.elements) return bursts;
+  bursts.teams_ahead = schedule.teams_ahead;
+  bursts.spared_steps = schedule.teams_ahead ? 0 : plan.tiling.stages;
+  bursts.last_offset = plan.streams.elements - elements;
   for (const Buffer& buffer : plan.streams.buffer) {
     const int size = size_of(buffer.dtype);
-    if (buffer)
-      bursts.of[bursts.count++] = {buffer.as<char>() + lookahead * size, size, elements * size};
+    if (buffer) bursts.of[bursts.count++] = {buffer.as<char>(), size, elements * size};
   }
   return bursts;
 }
@@ -81,7 +85,8 @@ void run_row_job(const RowJob& job, const RowKernels& kernels, WalkPlan& plan, c
                  Workspace workspace, Stream stream) {
   const DeviceLimits limits = current_limits();
   const RowLayout& layout = job.layout;
-  const RowTiling tiling = plan_tiling(work_of(job, kernels), job.tuning, limits);
+  const RowWork work = work_of(job, kernels);
+  const RowTiling tiling = plan_tiling(work, job.tuning, limits);
   const void* one_tile = tiling.tiles == 1 ? kernels.one_tile[tiling.packs] : nullptr;
   const void* kernel = one_tile ? one_tile : kernels.tiled;
   LaunchShape shape{.threads = tiling.block_threads,
@@ -94,14 +99,14 @@ void run_row_job(const RowJob& job, const RowKernels& kernels, WalkPlan& plan, c
   if (tiling.join == Join::kWorkspace) {
     plan.summaries = SummaryTable::in(workspace, layout.rows(), tiling.tiles, job.arithmetic);
   }
-  const RowSchedule schedule =
-      plan_schedule(layout, tiling, job.tuning, resident_blocks(kernel, shape),
-                    parts_that_fit(layout, job.sums, workspace));
+  const RowSchedule schedule = plan_schedule(
+      layout, tiling, job.tuning, resident_blocks(kernel, shape),
+      parts_that_fit(layout, job.sums, workspace), read_ahead_bytes(limits) / work.stream_bytes);
   shape.blocks = schedule.blocks;
   plan.streams = lay_out_streams(job, tiling, limits.warp_size, schedule.keeps_phase);
   assign_rows(plan, schedule);
   plan.last_read = job.last_read;
-  plan.bursts = plan_bursts(plan, job.last_read ? 0 : schedule.burst);
+  if (!job.last_read) plan.bursts = plan_bursts(plan, schedule);
 
   for (; tiling.join == Join::kWorkspace && plan.known_summaries < job.summaries;
        ++plan.known_summaries) {

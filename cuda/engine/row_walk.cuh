@@ -25,6 +25,7 @@ template <typename Real>
 struct WalkStorage {
   typename Team<Real>::Storage team;
   ClusterMail::Storage mail;
+  int64_t burst_lead;  // In elements. Only one thread needs it, so it takes no register.
 };
 static_assert(sizeof(WalkStorage<double>) <= kStaticSharedBytes);
 
@@ -48,13 +49,13 @@ class RowWalk {
 
   JAXNORM_DEVICE RowWalk(const WalkPlan& plan, WalkStorage<Real>& storage, uint4* shared)
       : plan_(plan),
+        storage_(storage),
         shared_(shared),
         team_(plan.tiling.team, storage.team),
         mail_(storage.mail),
         queue_(plan.streams, shared),
-        group_(plan.layout.group_axes ? team_index() / plan.walkers : team_index() >= plan.walkers),
-        row_(plan.layout.offset(group_, plan.layout.first_row) +
-             walker() * plan.layout.step_stride),
+        group_(group_of(team_index())),
+        row_(first_row_of(team_index(), group_)),
         tile_(plan.tiling.tile_width(), plan.layout.width, tile_index(), rank(), lead(),
               plan.streams.vectorized, kMasksOverhang<Op> ? read_end() : plan.layout.width),
         offset_(row_ * plan.layout.width + tile_.first_column()),
@@ -63,7 +64,7 @@ class RowWalk {
     for (int ahead = 0; ahead < plan.tiling.stages - 1; ++ahead) {
       queue_.push(tile_, offset_ + ahead * plan.element_step, ahead < rows_left_);
     }
-    tile_.set_leads_bursts(threadIdx.x == 0 && plan.bursts.count > 0);
+    tile_.set_leads_bursts(threadIdx.x == 0 && plan.bursts.count > 0 && aim_bursts());
     if (kTiled && plan.tiling.join == Join::kCluster) mail_.open();
     advance(-1);
   }
@@ -237,6 +238,13 @@ class RowWalk {
     const uint32_t block = kTiled ? blockIdx.x / plan_.tiling.tiles : blockIdx.x;
     return block * (((blockDim.x - 1) >> plan_.team_shift) + 1) + team_in_block();
   }
+  JAXNORM_DEVICE uint32_t group_of(uint32_t team) const {
+    return plan_.layout.group_axes ? team / plan_.walkers : team >= plan_.walkers;
+  }
+  JAXNORM_DEVICE int64_t first_row_of(uint32_t team, uint32_t group) const {
+    return plan_.layout.offset(group, plan_.layout.first_row) +
+           (team - group * plan_.walkers) * plan_.layout.step_stride;
+  }
   JAXNORM_DEVICE uint32_t walker() const { return team_index() - group_ * plan_.walkers; }
   JAXNORM_DEVICE bool has_group() const { return group_ < plan_.layout.groups; }
   JAXNORM_DEVICE int lead() const {
@@ -246,14 +254,26 @@ class RowWalk {
     return plan_.last_read ? number<int32_t>(plan_.last_read) + int64_t{1} : plan_.layout.width;
   }
 
+  // False if there is nothing to ask for.
+  JAXNORM_DEVICE bool aim_bursts() const {
+    if (plan_.bursts.teams_ahead == 0) {
+      storage_.burst_lead = plan_.lookahead + plan_.element_step;
+      return true;
+    }
+    const uint32_t team = team_index() + plan_.bursts.teams_ahead, group = group_of(team);
+    storage_.burst_lead = (first_row_of(team, group) - row_) * plan_.layout.width & -kPackSize;
+    return group < plan_.layout.groups;
+  }
+
   // A rolled loop: unrolled, it would become predicated instructions that every warp issues.
   JAXNORM_DEVICE void burst() const {
     const Bursts& bursts = plan_.bursts;
-    if (rows_left_ <= plan_.tiling.stages || offset_ > bursts.last_offset) return;
+    const uint64_t offset = offset_ + storage_.burst_lead;
+    if (rows_left_ <= bursts.spared_steps || offset > bursts.last_offset) return;
 #pragma unroll 1
     for (int i = 0; i < bursts.count; ++i) {
       const Bursts::Stream& stream = bursts.of[i];
-      prefetch_run(stream.start + offset_ * stream.element_bytes, stream.bytes);
+      prefetch_run(stream.start + offset * stream.element_bytes, stream.bytes);
     }
   }
 
@@ -264,6 +284,7 @@ class RowWalk {
   }
 
   const WalkPlan& plan_;
+  WalkStorage<Real>& storage_;
   uint4* shared_;
   Team<Real> team_;
   ClusterMail mail_;

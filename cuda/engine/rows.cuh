@@ -4,6 +4,7 @@
 //   Types, Real                  its arrays' types (pack.cuh) and its arithmetic
 //   kMaxPacks                    how much of a row a thread can hold
 //   kTiledPacks                  optionally, less for a row that has several tiles
+//   kResidentThreads             optionally, more than a block, to bound its registers
 //   kMasksOverhang               optionally, that it needs no zeros outside the row
 //   kStreams, Summaries          how many inputs it reads, and a tuple of what it reduces a row to
 //   operator()(walk)             its code (row_walk.cuh)
@@ -23,8 +24,14 @@ struct RowArguments {
   Op op;
 };
 
+template <typename Op>
+constexpr int kResidentThreads = kMaxBlockThreads;
+template <typename Op>
+  requires requires { Op::kResidentThreads; }
+constexpr int kResidentThreads<Op> = Op::kResidentThreads;
+
 template <typename Op, int kPacks, bool kTiled>
-__global__ void __launch_bounds__(kMaxBlockThreads, 1)
+__global__ void __launch_bounds__(kResidentThreads<Op>, 1)
     jaxnorm_rows(const __grid_constant__ RowArguments<Op> arguments) {
   __shared__ WalkStorage<typename Op::Real> storage;
   extern __shared__ uint4 queue[];

@@ -16,6 +16,7 @@
 #include <array>
 
 #include "cuda/core/cluster.cuh"
+#include "cuda/core/read_ahead.cuh"
 #include "cuda/core/team.cuh"
 #include "cuda/engine/slab_rows.cuh"
 
@@ -35,7 +36,11 @@ class Slab {
         plan_(launch.plan),
         shared_(shared),
         place_(launch),
-        rows_(launch, place_, shared, sums_rows()) {}
+        rows_(launch, place_, shared, sums_rows()) {
+    if (threadIdx.x == blockDim.x - 1) {
+      unrolled<Op::kStreams>([&](int stream) { ask_for(launch.read_ahead[stream]); });
+    }
+  }
 
   // No block may leave while another reads what it posted.
   JAXNORM_DEVICE void leave() {
@@ -77,6 +82,20 @@ class Slab {
   template <typename Body>
   JAXNORM_DEVICE void for_rows(Body body) {
     rows_.for_each(body);
+  }
+
+  // Points two lists of a number for each row at copies in shared memory, if the slab is resident.
+  // The job must have `has_row_numbers`. A list may be null.
+  JAXNORM_DEVICE void bring_near(const Real* (&lists)[2]) const {
+    if (!plan_.resident) return;
+    Real* const near = area<Real>(plan_.row_numbers_offset);
+#pragma unroll 1
+    for (int row = threadIdx.x; row < place_.rows; row += plan_.threads) {
+      Real numbers[2];
+      unrolled<2>([&](int k) { numbers[k] = lists[k] ? lists[k][place_.first_row + row] : 0; });
+      unrolled<2>([&](int k) { near[k * plan_.part_rows + row] = numbers[k]; });
+    }
+    unrolled<2>([&](int k) { lists[k] = near + k * plan_.part_rows - place_.first_row; });
   }
 
   // Takes `numbers()`, an array, from each channel's team to the threads that hold its columns.

@@ -27,18 +27,22 @@ struct Streams {
   bool vectorized;           // Whether packs may move as whole vectors.
 };
 
-// One request to L2 for all that a block will read in the step after the newest in its queue.
-// Memory serves that better than the same bytes asked for thread by thread, by 6% of Hopper's
-// bandwidth.
+// One request to L2 for all that a block reads in one step. Memory serves that better than the same
+// bytes asked for thread by thread, by 6% of Hopper's bandwidth.
+//
+// A block with a long walk asks for its own step after the newest in its queue. Otherwise it asks
+// for the current step of a block that will start later (cuda/tuning/read_ahead.h).
 struct Bursts {
   struct Stream {
-    const char* start;  // For a block whose current row is at offset 0.
+    const char* start;
     int element_bytes;
     uint32_t bytes;
   };
 
   int count;
-  int64_t last_offset;  // Beyond this, a burst would leave the buffers.
+  uint32_t teams_ahead;  // 0 for a block's own rows.
+  int spared_steps;      // The last of a walk, in which nothing is asked for.
+  uint64_t last_offset;  // Beyond this, a burst would leave the buffers.
   Stream of[kMaxStreams];
 };
 

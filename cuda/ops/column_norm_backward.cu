@@ -30,13 +30,26 @@ struct ColumnNormBackwardOp {
     Real row_scale;
   };
 
+  // Spares the channel's team a second load of its scale.
+  struct WithScale {
+    const ColumnNormBackward& problem;
+    Real scale;
+
+    JAXNORM_DEVICE Summary close_channel(int64_t outer, int64_t channel, Summary sums,
+                                         bool stores) const {
+      return problem.close_channel(outer, channel, sums, stores, scale);
+    }
+  };
+
   template <typename Slab>
   JAXNORM_DEVICE void operator()(Slab& slab) const {
     const ColumnInput& in = problem.in;
+    ChannelOperands<Real> operands;
+    if (slab.has_channel()) operands = {in, slab.outer(), slab.channel(), slab.group()};
+    const RowAffine<Real, kInner> affine(in, slab);
     ChannelLine<Real> channel;
     const auto numbers = slab.spread([&] {
-      if (!kInner) channel = {in, slab.outer(), slab.channel()};
-      channel.read_stats(in, slab.outer(), slab.group());
+      channel = {in, operands};
       return std::array{channel.mean, channel.rstd, channel.scale, channel.bias};
     });
     const auto spread_line = [&](Summary sums) {
@@ -46,7 +59,6 @@ struct ColumnNormBackwardOp {
         return std::array{line.slope, line.shift};
       });
     };
-    const RowAffine<Real> affine(in, slab.outer());
     const bool keeps_dz = kMayKeepDz && slab.is_resident() && problem.dy;
 
     const auto terms_of = [&]<typename Function>(auto row, Function function) {
@@ -106,7 +118,8 @@ struct ColumnNormBackwardOp {
         const Summary pooled = slab.pool(each);
         return Summary{pooled.g, fma(channel.shift, pooled.g, pooled.g_normalised)};
       };
-      if (!slab.summarize(problem, sums, of_part) || !problem.applies()) return;
+      if (!slab.summarize(WithScale{problem, channel.scale}, sums, of_part)) return;
+      if (!problem.applies()) return;
     }
 
     const PerColumn<Held, 2> line = spread_line(sums);
@@ -144,6 +157,7 @@ void run(const ColumnNormBackward& norm, Workspace workspace, Stream stream) {
                       .results = results,
                       .summarizes = norm.summarizes(),
                       .applies = norm.applies(),
+                      .has_row_numbers = norm.in.is_inner(),
                       .row_sums = {row_sums, norm.in.is_inner() ? 2u : 0u}};
   norm.in.is_inner() ? run_columns<ByRow>(norm, job, workspace, stream)
                      : run_columns<ByChannel>(norm, job, workspace, stream);

@@ -23,8 +23,9 @@ struct ColumnNormForwardOp {
   JAXNORM_DEVICE void operator()(Slab& slab) const {
     const ColumnInput& in = problem.in;
     const bool given = !kInner && in.is_given();
-    ChannelLine<Real> line;  // Its parameters arrive with the rows.
-    if (!kInner && slab.has_channel()) line = {in, slab.outer(), slab.channel()};
+    ChannelOperands<Real> operands;
+    if (!kInner && slab.has_channel()) operands = {in, slab.outer(), slab.channel(), slab.group()};
+    const RowAffine<Real, kInner> affine(in, slab);
 
     Summary moments;
     if (!given) {
@@ -36,11 +37,10 @@ struct ColumnNormForwardOp {
     if (!problem.y) return;
 
     const auto numbers = slab.spread([&] {
-      given ? line.read_stats(in, slab.outer(), slab.group())
-            : line.set_stats(moments.mean, moments.correction, moments.rstd(problem.epsilon));
+      if (!given) operands.set_stats(moments, problem.epsilon);
+      const ChannelLine<Real> line(in, operands);
       return std::array{line.mean, line.rstd * line.scale, line.bias};
     });
-    const RowAffine<Real> affine(in, slab.outer());
     Activations<Math<Real>>::with(in.activation, [&](auto function) {
       slab.for_rows([&](auto row) {
         auto z = row.read(kX);
@@ -166,7 +166,8 @@ void run(const ColumnNormForward& norm, Workspace workspace, Stream stream) {
                       .streams = streams,
                       .results = {&norm.y, 1},
                       .summarizes = !in.is_given(),
-                      .applies = bool{norm.y}};
+                      .applies = bool{norm.y},
+                      .has_row_numbers = in.is_inner()};
   in.is_inner() ? run_columns<ByRow>(norm, job, workspace, stream)
                 : run_columns<ByChannel>(norm, job, workspace, stream);
 }

@@ -20,8 +20,9 @@ struct InnerSoftmaxBackwardOp {
   JAXNORM_DEVICE void operator()(Slab& slab) const {
     const Real scale = problem.scale;
     const auto saved = slab.spread([&] {
-      return std::array{problem.maximum.at<Real>(slab.outer(), slab.channel()),
-                        problem.log_sum.at<Real>(slab.outer(), slab.channel()) * -kLog2E<Real>};
+      return std::array{
+          problem.maximum.real_at<Real>(slab.outer(), slab.channel()),
+          problem.log_sum.real_at<Real>(slab.outer(), slab.channel()) * -kLog2E<Real>};
     });
     const auto probabilities = [&](auto row) {
       auto p = row.read(kInput);

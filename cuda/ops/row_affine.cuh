@@ -6,26 +6,30 @@
 
 namespace jaxnorm::gpu {
 
-template <typename Real>
+// A resident slab copies them to shared memory, where a barrier must come before their first use.
+template <typename Real, bool kUsed>
 class RowAffine {
  public:
-  JAXNORM_DEVICE RowAffine(const ColumnInput& in, int64_t outer)
-      : scale_(start_of(in.scale, outer)),
-        bias_(start_of(in.bias, outer)),
-        offset_(in.scale ? in.scale_offset : 1) {}
-
-  JAXNORM_DEVICE Real scale(int row) const {
-    return offset_ + (scale_ ? load_global(scale_ + row) : 0);
+  template <typename Slab>
+  JAXNORM_DEVICE RowAffine(const ColumnInput& in, const Slab& slab)
+      : numbers_{start_of(in.scale, slab.outer()), start_of(in.bias, slab.outer())},
+        offset_(in.scale ? in.scale_offset : 1) {
+    if (kUsed) slab.bring_near(numbers_);
   }
-  JAXNORM_DEVICE Real bias(int row) const { return bias_ ? load_global(bias_ + row) : 0; }
+
+  JAXNORM_DEVICE Real scale(int row) const { return offset_ + at(0, row); }
+  JAXNORM_DEVICE Real bias(int row) const { return at(1, row); }
 
  private:
   JAXNORM_DEVICE static const Real* start_of(const Table& table, int64_t outer) {
     return table ? table.as<Real>() + outer * table.outer_stride : nullptr;
   }
 
-  const Real* scale_;
-  const Real* bias_;
+  JAXNORM_DEVICE Real at(int which, int row) const {
+    return numbers_[which] ? numbers_[which][row] : 0;
+  }
+
+  const Real* numbers_[2];
   Real offset_;
 };
 

@@ -88,7 +88,9 @@ struct FromLogits : SoftmaxGradient<Types> {
       unrolled<kSize>(
           [&](int i) { p[i] = Math<Real>::exp2(fma(p[i] - maximum, kLog2E<Real>, shift)); });
       if (!log) unrolled<kSize>([&](int i) { d[i] *= p[i]; });
-      walk.mask(d, kept, 0);
+      // A team without a row has no statistics either, so its exponentials may overflow.
+      const uint32_t counted = !kGeneral || walk.has_row() ? kept : 0;
+      walk.mask(d, counted, 0);
 
       Sum<Real> total;
       const auto of_tile = [&] {
@@ -96,7 +98,7 @@ struct FromLogits : SoftmaxGradient<Types> {
       };
       if (!walk.summarize(total, of_tile)) continue;
       unrolled<kSize>([&](int i) { d[i] = fma(-p[i], total.value, d[i]); });
-      walk.mask(d, kept, 0);
+      walk.mask(d, counted, 0);
       if (kGeneral && this->wants_dbias) unrolled<kSize>([&](int i) { dbias[i] += d[i]; });
       if (capped || (kGeneral && this->wants_dscale)) {
         compiler_fence();  // Registers cannot keep x as well.

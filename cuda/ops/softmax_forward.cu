@@ -7,13 +7,15 @@
 namespace jaxnorm::gpu {
 namespace {
 
-template <typename StoredTypes>
+// Without a bias to hold, half as many threads again fit a multiprocessor.
+template <typename StoredTypes, bool kBiased>
 struct SoftmaxForwardOp {
   using Types = StoredTypes;
   using Real = typename Types::Real;
   using Summaries = std::tuple<ExpSum<Real>>;
   enum { kX, kStreams };
   static constexpr int kMaxPacks = max_packs<Types>(4, 3);
+  static constexpr int kResidentThreads = kBiased ? kMaxBlockThreads : 768;
   static constexpr bool kMasksOverhang = true;
 
   LogitsSource<Real> logits;
@@ -25,7 +27,7 @@ struct SoftmaxForwardOp {
   JAXNORM_DEVICE void operator()(Walk& walk) const {
     using Held = typename Walk::Held;
     constexpr int kSize = Held::kSize;
-    const Held bias = walk.columns(logits.bias);
+    const Held bias = kBiased ? walk.columns(logits.bias) : Held{};
     const uint32_t kept = walk.kept(logits.where);
     const Real scale = logits.scale_in(walk);
     const RowWriter<Real, 2> stats(walk, {saved.maximum.data, saved.log_sum.data});
@@ -87,12 +89,16 @@ void run(const SoftmaxForward& softmax, Workspace workspace, Stream stream) {
                    .summaries = 1,
                    .tuning = kForwardTuning,
                    .last_read = logits.last_key};
-  const auto launch = [&]<typename Types>(Types) {
+  const auto launch = [&]<bool kBiased, typename Types>(Types) {
     const LogitsSource<typename Types::Real> source(logits);
-    run_rows(SoftmaxForwardOp<Types>{source, softmax.log, softmax.y, softmax.saved}, job, workspace,
-             stream);
+    run_rows(SoftmaxForwardOp<Types, kBiased>{source, softmax.log, softmax.y, softmax.saved}, job,
+             workspace, stream);
   };
-  with_types({logits.x, softmax.y}, bool{softmax.y}, launch, launch);
+  const auto general = [&](auto types) { launch.template operator()<true>(types); };
+  const auto specialised = [&](auto types) {
+    logits.bias ? general(types) : launch.template operator()<false>(types);
+  };
+  with_types({logits.x, softmax.y}, bool{softmax.y}, specialised, general);
 }
 
 }  // namespace jaxnorm::gpu

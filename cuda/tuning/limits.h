@@ -29,6 +29,7 @@ struct DeviceLimits {
   int warp_size;
   int multiprocessors;
   int shared_bytes_per_block;
+  int cache_bytes;     // L2.
   int cluster_blocks;  // 1 on a card without clusters.
 };
 

@@ -12,6 +12,10 @@
 namespace jaxnorm::gpu {
 namespace {
 
+constexpr int kTileThreads = 256;
+// The first blocks have nobody to ask for their rows.
+constexpr int kWavesToReadAhead = 3;
+
 struct {
   std::atomic<int> packs, block_threads, stages, walk, bursts;
 } forced;
@@ -69,7 +73,7 @@ int longest_walk(const RowLayout& layout, const RowTiling& tiling, const RowTuni
 
 void force_plan(int packs, int block_threads, int stages, int walk, int bursts) {
   forced.packs = packs;
-  forced.block_threads = std::bit_floor<uint32_t>(std::clamp(block_threads, 0, kMaxBlockThreads));
+  forced.block_threads = std::clamp(block_threads, 0, kMaxBlockThreads);
   forced.stages = stages;
   forced.walk = walk;
   forced.bursts = bursts;
@@ -105,18 +109,23 @@ RowTiling plan_tiling(const RowWork& work, const RowTuning& tuning, const Device
     if (largest * tiling.packs * kPackSize < (work.reduces ? kNarrowestTile : 1)) {
       throw std::runtime_error("the device has too little shared memory");
     }
-    const int64_t tiles = ceil_div<int64_t>(threads, largest);
+    // Several small blocks on a multiprocessor hide each other's wait for their clusters.
+    const int64_t fewest = ceil_div<int64_t>(threads, largest);
+    const int64_t wanted =
+        ceil_div<int64_t>(threads, forced_or(forced.block_threads, kTileThreads));
+    const int64_t tiles = std::max(fewest, std::min<int64_t>(wanted, limits.cluster_blocks));
     if (tiles > std::numeric_limits<int32_t>::max()) throw std::invalid_argument("x is too wide");
-    tiling.tiles = tiles;
     tiling.team = round_up<int64_t>(ceil_div(threads, tiles), warp);
+    tiling.tiles = ceil_div<int64_t>(threads, tiling.team);
     if (work.reduces)
-      tiling.join = tiles <= limits.cluster_blocks ? Join::kCluster : Join::kWorkspace;
+      tiling.join = tiling.tiles <= limits.cluster_blocks ? Join::kCluster : Join::kWorkspace;
   }
 
   tiling.alignment = alignment_for(work.width, tiling);
-  tiling.block_threads =
-      tiling.team > warp ? tiling.team
-                         : std::max(warp, forced_or(forced.block_threads, tuning.block_threads));
+  tiling.block_threads = tiling.team > warp
+                             ? tiling.team
+                             : std::bit_floor<uint32_t>(std::max(
+                                   warp, forced_or(forced.block_threads, tuning.block_threads)));
   const int stage_bytes = tiling.packs * kPackSize * work.stream_bytes;
   const bool is_latency_bound = is_ragged || tiling.join == Join::kCluster;
   tiling.bursts = forced_or(forced.bursts, tuning.bursts && !is_latency_bound ? 2 : 1) == 2;
@@ -130,7 +139,7 @@ RowTiling plan_tiling(const RowWork& work, const RowTuning& tuning, const Device
 }
 
 RowSchedule plan_schedule(const RowLayout& layout, const RowTiling& tiling, const RowTuning& tuning,
-                          int resident_blocks, int64_t max_parts) {
+                          int resident_blocks, int64_t max_parts, int64_t elements_ahead) {
   const int teams = tiling.teams_in_block();
   const int64_t resident_walkers = std::max(1, resident_blocks / tiling.tiles) * int64_t{teams};
 
@@ -172,6 +181,10 @@ RowSchedule plan_schedule(const RowLayout& layout, const RowTiling& tiling, cons
     throw std::invalid_argument("the parameters differ between too many rows");
   }
   schedule.blocks = ceil_div<int64_t>(all_walkers, teams) * tiling.tiles;
+  if (waves >= kWavesToReadAhead) {
+    const int64_t of_block = teams * layout.width * ceil_div(layout.steps, schedule.walkers());
+    schedule.teams_ahead = elements_ahead / of_block * teams;
+  }
   return schedule;
 }
 

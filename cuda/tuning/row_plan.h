@@ -42,6 +42,7 @@ struct RowSchedule {
   int sharers;    // each by this many neighbouring teams of one block.
   int64_t blocks;
   int burst;         // The elements that a block reads in one step, if they are neighbours; else 0.
+  int teams_ahead;   // For whom a block's bursts are, or 0 for itself.
   bool keeps_phase;  // Whether a walker's rows all start equally far from a pack's boundary.
 
   JAXNORM_INLINE int64_t walkers() const { return parts * sharers; }
@@ -51,7 +52,7 @@ RowTiling plan_tiling(const RowWork& work, const RowTuning& tuning, const Device
 
 // `resident_blocks` fit the device at once, and the workspace has room for `max_parts`.
 RowSchedule plan_schedule(const RowLayout& layout, const RowTiling& tiling, const RowTuning& tuning,
-                          int resident_blocks, int64_t max_parts);
+                          int resident_blocks, int64_t max_parts, int64_t elements_ahead);
 
 // Overrides the tuning's choices in later plans, for sweeps and tests. 0 leaves a choice to it.
 // `bursts` is 1 for none, and 2 for wherever they are possible.

@@ -202,7 +202,9 @@ class Planner {
     plan.posted_offset =
         plan.scratch_offset + real * std::max(terms, kMaxChannelNumbers * plan.number_pitch);
     plan.closed_offset = plan.posted_offset + (plan.join == Join::kCluster) * pair_list;
-    plan.shared_bytes = plan.closed_offset + (layout_.members > 1) * pair_list;
+    plan.row_numbers_offset = plan.closed_offset + (layout_.members > 1) * pair_list;
+    plan.shared_bytes = plan.row_numbers_offset +
+                        (plan.resident && work_.has_row_numbers ? 2 * real * plan.part_rows : 0);
   }
 
   const SlabWork& work_;

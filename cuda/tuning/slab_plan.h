@@ -20,7 +20,8 @@ struct SlabWork {
   int real_bytes;
   int streams;
   bool summarizes;
-  bool rereads;       // Whether a second pass follows the summaries.
+  bool rereads;  // Whether a second pass follows the summaries.
+  bool has_row_numbers;
   bool sums_rows;     // Then a row's threads must be 2, 4, 8, ... of one warp's lanes.
   int64_t max_parts;  // That the workspace has room for.
 
@@ -57,6 +58,7 @@ struct SlabPlan {
   int scratch_offset;
   int posted_offset;
   int closed_offset;
+  int row_numbers_offset;
   int shared_bytes;
 
   int slots() const { return resident ? chunk_rows : 2 * chunk_rows; }
