@@ -86,10 +86,11 @@ def accelerate(*, dropout: bool = False) -> contextlib.AbstractContextManager[An
     Returns:
         A context manager that undoes this call on exit. Earlier calls stay in force.
 
-    >>> from flax import linen as nn
-    >>> with jaxnorm.accelerate():
-    ...     jaxnorm.explain(nn.RMSNorm(use_scale=False).apply, {}, jnp.ones(8))[0].op
-    'rms_norm'
+    Examples:
+        >>> from flax import linen as nn
+        >>> with jaxnorm.accelerate():
+        ...     jaxnorm.explain(nn.RMSNorm(use_scale=False).apply, {}, jnp.ones(8))[0].op
+        'rms_norm'
     """
     dropout = check.flag("dropout", dropout)
     switches = [switch for switch in _installed_switches() if dropout or not switch.is_dropout]

@@ -89,11 +89,12 @@ def export_checks() -> tuple[jax.export.DisabledSafetyCheck, ...]:
 
     The process that loads the result must import jaxnorm before it calls it.
 
-    >>> x = jnp.ones((2, 8))
-    >>> checks = jaxnorm.export_checks()
-    >>> export = jax.export.export(jax.jit(jaxnorm.rms_norm), disabled_checks=checks)
-    >>> export(x).call(x).shape
-    (2, 8)
+    Examples:
+        >>> x = jnp.ones((2, 8))
+        >>> checks = jaxnorm.export_checks()
+        >>> export = jax.export.export(jax.jit(jaxnorm.rms_norm), disabled_checks=checks)
+        >>> export(x).call(x).shape
+        (2, 8)
     """
     modules = (library.module for library in LIBRARIES.values() if library.module)
     targets = sorted({target for module in modules for target in module.handlers})

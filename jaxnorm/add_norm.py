@@ -55,9 +55,11 @@ def add_layer_norm(
     `residual` has `x`'s shape, and may be float32 beside a 16-bit `x`. `x_bias` and `gate` follow
     the shape rule of `scale`. The other arguments are those of `dropout` and `layer_norm`.
 
-    >>> y, total = jaxnorm.add_layer_norm(jnp.array([1.0, 2.0]), jnp.array([0.0, 1.0]), epsilon=0.0)
-    >>> y.tolist(), total.tolist()
-    ([-1.0, 1.0], [1.0, 3.0])
+    Examples:
+        >>> x, residual = jnp.array([1.0, 2.0]), jnp.array([0.0, 1.0])
+        >>> y, total = jaxnorm.add_layer_norm(x, residual, epsilon=0.0)
+        >>> y.tolist(), total.tolist()
+        ([-1.0, 1.0], [1.0, 3.0])
     """
     norm = prepare(
         True,
@@ -100,9 +102,10 @@ def add_rms_norm(
 ) -> Any:
     """`add_layer_norm`, with the norm of `rms_norm`.
 
-    >>> y, total = jaxnorm.add_rms_norm(jnp.array([1.0, -3.0]), jnp.ones(2), epsilon=0.0)
-    >>> y.tolist(), total.tolist()
-    ([1.0, -1.0], [2.0, -2.0])
+    Examples:
+        >>> y, total = jaxnorm.add_rms_norm(jnp.array([1.0, -3.0]), jnp.ones(2), epsilon=0.0)
+        >>> y.tolist(), total.tolist()
+        ([1.0, -1.0], [2.0, -2.0])
     """
     norm = prepare(
         False,

@@ -46,8 +46,10 @@ def group_norm(
     Returns:
         `y`, or `(y, Stats)`. The statistics have the shape `(*batch, num_groups)`.
 
-    >>> jaxnorm.group_norm(jnp.array([[1.0, 3.0, 9.0, 5.0]]), num_groups=2, epsilon=0.0).tolist()
-    [[-1.0, 1.0, 1.0, -1.0]]
+    Examples:
+        >>> x = jnp.array([[1.0, 3.0, 9.0, 5.0]])
+        >>> jaxnorm.group_norm(x, num_groups=2, epsilon=0.0).tolist()
+        [[-1.0, 1.0, 1.0, -1.0]]
     """
     grouping = Grouping(
         check.integer("channel_axis", channel_axis),
@@ -90,8 +92,9 @@ def instance_norm(
 
     `stats` normalises with a given mean and variance, each `(channels,)`, as in `batch_norm`.
 
-    >>> jaxnorm.instance_norm(jnp.array([[[1.0], [3.0]]]), epsilon=0.0).tolist()
-    [[[-1.0], [1.0]]]
+    Examples:
+        >>> jaxnorm.instance_norm(jnp.array([[[1.0], [3.0]]]), epsilon=0.0).tolist()
+        [[[-1.0], [1.0]]]
     """
     grouping = Grouping(
         check.integer("channel_axis", channel_axis), check.integer("batch_dims", batch_dims)
@@ -143,9 +146,10 @@ def batch_norm(
     Returns:
         `y`, or `(y, Stats)`, which `update_running_stats` takes.
 
-    >>> y, stats = jaxnorm.batch_norm(jnp.array([[1.0], [3.0]]), epsilon=0.0, return_stats=True)
-    >>> y.tolist(), stats.mean.tolist()
-    ([[-1.0], [1.0]], [2.0])
+    Examples:
+        >>> y, stats = jaxnorm.batch_norm(jnp.array([[1.0], [3.0]]), epsilon=0.0, return_stats=True)
+        >>> y.tolist(), stats.mean.tolist()
+        ([[-1.0], [1.0]], [2.0])
     """
     replicas = Replicas() if stats is not None else _replicas(axis_name, axis_index_groups)
     grouping = Grouping(check.integer("channel_axis", channel_axis), None, None, replicas)

@@ -42,8 +42,10 @@ def cross_entropy(
         return_logsumexp: Whether to return `(loss, logsumexp)`. Both are differentiable.
         implementation: As in `layer_norm`.
 
-    >>> jaxnorm.cross_entropy(jnp.array([[0.0, -jnp.inf]] * 2), jnp.array([0, -1]), ignore_index=-1)
-    Array([0., 0.], dtype=float32)
+    Examples:
+        >>> losses = jaxnorm.cross_entropy(jnp.zeros((2, 2)), jnp.array([0, -1]), ignore_index=-1)
+        >>> [round(loss, 3) for loss in losses.tolist()]
+        [0.693, 0.0]
     """
     ignored = None if ignore_index is None else check.integer("ignore_index", ignore_index)
     options = LossOptions(

@@ -43,8 +43,9 @@ def dropout(
         upscale: True divides by `1 - rate` in training. False multiplies by it at inference.
         implementation: As in `layer_norm`.
 
-    >>> jaxnorm.dropout(jnp.ones(6), rate=0.5, key=jax.random.key(0)).tolist()
-    [2.0, 0.0, 2.0, 2.0, 2.0, 2.0]
+    Examples:
+        >>> jaxnorm.dropout(jnp.ones(6), rate=0.5, key=jax.random.key(0)).tolist()
+        [2.0, 0.0, 2.0, 2.0, 2.0, 2.0]
     """
     masking, randomness = split_masking(rate, key, broadcast_dims, deterministic, upscale)
     chosen = check.chosen_implementation(implementation)
@@ -69,8 +70,10 @@ def dropout_add(
     `residual` has `x`'s shape, and may be float32 beside a 16-bit `x`. `x_bias` and `gate`
     broadcast against `x`. The other arguments are those of `dropout`.
 
-    >>> jaxnorm.dropout_add(jnp.ones(2), jnp.ones(2), rate=0.0, gate=jnp.array([2.0, 3.0])).tolist()
-    [3.0, 4.0]
+    Examples:
+        >>> gate = jnp.array([2.0, 3.0])
+        >>> jaxnorm.dropout_add(jnp.ones(2), jnp.ones(2), rate=0.0, gate=gate).tolist()
+        [3.0, 4.0]
     """
     check.require_array("residual", residual)
     masking, randomness = split_masking(rate, key, broadcast_dims, deterministic, upscale)
@@ -97,8 +100,10 @@ def bias_act_dropout(
     `bias` broadcasts against `x`. `activation` is as in `layer_norm`, and the other arguments are
     those of `dropout`.
 
-    >>> jaxnorm.bias_act_dropout(jnp.array([-3.0, 1.0]), jnp.ones(2), activation="relu").tolist()
-    [0.0, 2.0]
+    Examples:
+        >>> x, bias = jnp.array([-3.0, 1.0]), jnp.ones(2)
+        >>> jaxnorm.bias_act_dropout(x, bias, activation="relu").tolist()
+        [0.0, 2.0]
     """
     fused, unfused = check.split_activation(activation)
     masking, randomness = split_masking(rate, key, broadcast_dims, deterministic, upscale)
@@ -125,12 +130,13 @@ def dropout_mask(
     broadcast_dims: Axis = (),
     implementation: Implementation = None,
 ) -> Array:
-    """The mask that every function uses for this shape, rate and key: True where one is kept.
+    """The mask that every function uses for this shape, rate and key: True marks a kept value.
 
     It is the same for every type, back end and sharding, and in every release.
 
-    >>> jaxnorm.dropout_mask((6,), rate=0.5, key=jax.random.key(0)).tolist()
-    [True, False, True, True, True, True]
+    Examples:
+        >>> jaxnorm.dropout_mask((6,), rate=0.5, key=jax.random.key(0)).tolist()
+        [True, False, True, True, True, True]
     """
     masking, randomness = split_masking(rate, key, broadcast_dims, False, True)
     return _mask(

@@ -35,11 +35,13 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation
     it is. A call whose results are unused is not listed, and one in a loop is listed once.
 
     Returns:
-        Rows with the fields `op`, `shape`, `dtype`, `implementation` ("cuda", "rocm", "cpu" or
-        "xla") and `reason`, which says why a call takes plain JAX. They print as a table.
+        Rows with the fields `op`, `shape`, `dtype`, `implementation` ("cuda", "cpu" or "xla") and
+        `reason`, which says why a call takes plain JAX or a transpose. They print as a table.
 
-    >>> [row.op for row in jaxnorm.explain(jax.grad(lambda x: jaxnorm.rms_norm(x)[0]), jnp.ones(8))]
-    ['rms_norm', 'rms_norm_backward']
+    Examples:
+        >>> gradient = jax.grad(lambda x: jaxnorm.rms_norm(x)[0])
+        >>> [row.op for row in jaxnorm.explain(gradient, jnp.ones(8))]
+        ['rms_norm', 'rms_norm_backward']
     """
     leaves, tree = jax.tree.flatten((args, kwargs))
     array_types = (jax.Array, np.ndarray, jax.ShapeDtypeStruct)

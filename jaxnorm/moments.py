@@ -36,8 +36,9 @@ def var_mean(
         dtype: The results' type. The default is `x`'s.
         implementation: As in `layer_norm`.
 
-    >>> [float(result) for result in jaxnorm.var_mean(jnp.array([1.0, 5.0]))]
-    [4.0, 3.0]
+    Examples:
+        >>> [float(result) for result in jaxnorm.var_mean(jnp.array([1.0, 5.0]))]
+        [4.0, 3.0]
     """
     return _reduce(x, ("var", "mean"), axis, ddof, keepdims, dtype, implementation)
 
@@ -53,8 +54,9 @@ def var(
 ) -> Array:
     """The variance. The arguments are those of `var_mean`.
 
-    >>> float(jaxnorm.var(jnp.array([1.0, 5.0]), ddof=1))
-    8.0
+    Examples:
+        >>> float(jaxnorm.var(jnp.array([1.0, 5.0]), ddof=1))
+        8.0
     """
     return _reduce(x, ("var",), axis, ddof, keepdims, dtype, implementation)[0]
 
@@ -70,8 +72,9 @@ def std(
 ) -> Array:
     """The square root of `var`, with the same arguments. On constant data its gradient is 0.
 
-    >>> float(jaxnorm.std(jnp.array([1.0, 5.0])))
-    2.0
+    Examples:
+        >>> float(jaxnorm.std(jnp.array([1.0, 5.0])))
+        2.0
     """
     return _reduce(x, ("std",), axis, ddof, keepdims, dtype, implementation)[0]
 
@@ -86,8 +89,9 @@ def mean(
 ) -> Array:
     """The mean. The arguments are those of `var_mean`.
 
-    >>> float(jaxnorm.mean(jnp.array([1.0, 5.0])))
-    3.0
+    Examples:
+        >>> float(jaxnorm.mean(jnp.array([1.0, 5.0])))
+        3.0
     """
     return _reduce(x, ("mean",), axis, 0, keepdims, dtype, implementation)[0]
 

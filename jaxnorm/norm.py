@@ -39,7 +39,7 @@ def layer_norm(
             `(batch, 1, width)` and `(heads, width)` do. Without it, the whole factor is 1.
         bias: Follows the same rule.
         axis: The axis or axes to normalise, in any order.
-        epsilon: 0 or more. The default is PyTorch's; Flax's is 1e-6.
+        epsilon: 0 or more. The default, 1e-5, is PyTorch's; Flax's is 1e-6.
         scale_offset: 1.0 gives the `1 + scale` of Gemma and DiT, added in float32.
         activation: "relu", "silu", "gelu" (the tanh form) or "gelu_exact" run in the kernel, as do
             `jax.nn.relu`, `jax.nn.silu` and `jax.nn.gelu`. Any other function runs after it.
@@ -52,8 +52,9 @@ def layer_norm(
     Returns:
         `y`, or `(y, Stats)`. The statistics have `x`'s shape without the normalised axes.
 
-    >>> jaxnorm.layer_norm(jnp.array([1.0, 3.0]), epsilon=0.0).tolist()
-    [-1.0, 1.0]
+    Examples:
+        >>> jaxnorm.layer_norm(jnp.array([1.0, 3.0]), epsilon=0.0).tolist()
+        [-1.0, 1.0]
     """
     return _norm(
         x,
@@ -92,8 +93,9 @@ def rms_norm(
     The arguments are those of `layer_norm`. In the statistics, `mean` is None and `var` is the mean
     square.
 
-    >>> jaxnorm.rms_norm(jnp.array([2.0, -2.0]), jnp.array([3.0, 4.0]), epsilon=0.0).tolist()
-    [3.0, -4.0]
+    Examples:
+        >>> jaxnorm.rms_norm(jnp.array([2.0, -2.0]), jnp.array([3.0, 4.0]), epsilon=0.0).tolist()
+        [3.0, -4.0]
     """
     return _norm(
         x,

@@ -32,6 +32,11 @@ class Quantize:
             `max|y| / bounds[1]`, or float32's smallest normal number if that is larger.
         rounding: Where int8's ties go: "even", or "away" from zero.
         bounds: By default ±127, or the float8 type's finite range.
+
+    Examples:
+        >>> int8 = jaxnorm.Quantize(jnp.int8, scale=0.25)
+        >>> jaxnorm.layer_norm(jnp.array([1.0, 3.0]), quantize=int8).values.tolist()
+        [-4, 4]
     """
 
     dtype: DTypeLike

@@ -40,13 +40,15 @@ def softmax(
         where: Booleans that broadcast against `x`: False masks an entry. They are read in place.
         scale: A number, or a traced scalar, which is differentiable.
         bias: Broadcasts against `x`, is read in place, and is differentiable.
-        soft_cap: Makes `cap(t) = soft_cap * tanh(t / soft_cap)`.
+        soft_cap: Makes `cap(t) = soft_cap * tanh(t / soft_cap)`. It makes an infinite `x` finite
+            too, so mask with `where` or `bias`.
         causal: Keeps only `k <= q` in the last two axes. What it masks is not read.
         dtype: The result's type. The default is `x`'s.
         implementation: As in `layer_norm`.
 
-    >>> jaxnorm.softmax(jnp.zeros((2, 2)), causal=True).tolist()
-    [[1.0, 0.0], [0.5, 0.5]]
+    Examples:
+        >>> jaxnorm.softmax(jnp.zeros((2, 2)), causal=True).tolist()
+        [[1.0, 0.0], [0.5, 0.5]]
     """
     return _softmax(False, x, axis, where, scale, bias, soft_cap, causal, dtype, implementation)
 
@@ -65,8 +67,9 @@ def log_softmax(
 ) -> Array:
     """The logarithm of `softmax`, with the same arguments. Masked entries give `-inf`.
 
-    >>> jaxnorm.log_softmax(jnp.array([3.0, 4.0]), where=jnp.array([True, False])).tolist()
-    [0.0, -inf]
+    Examples:
+        >>> jaxnorm.log_softmax(jnp.array([3.0, 4.0]), where=jnp.array([True, False])).tolist()
+        [0.0, -inf]
     """
     return _softmax(True, x, axis, where, scale, bias, soft_cap, causal, dtype, implementation)
 

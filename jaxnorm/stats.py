@@ -45,9 +45,10 @@ def update_running_stats(
         unbiased: Whether to multiply the batch's variance by `size / (size - 1)` first.
         implementation: Accepted, as everywhere. These few numbers always take plain JAX.
 
-    >>> running, batch = (jaxnorm.Stats(jnp.full(1, v), jnp.full(1, v)) for v in (1.0, 5.0))
-    >>> jaxnorm.update_running_stats(running, batch, momentum=0.75).mean.tolist()
-    [2.0]
+    Examples:
+        >>> running, batch = (jaxnorm.Stats(jnp.full(1, v), jnp.full(1, v)) for v in (1.0, 5.0))
+        >>> jaxnorm.update_running_stats(running, batch, momentum=0.75).mean.tolist()
+        [2.0]
     """
     check.chosen_implementation(implementation)
     for name, stats in (("running", running), ("batch", batch)):

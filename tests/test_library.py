@@ -81,7 +81,7 @@ def test_the_package_works_without_its_libraries():
     assert printed == "[ 1. -1.] jaxnorm was built without its cpu kernels\n"
 
 
-@each("name", [name for name in jaxnorm.__all__ if name.islower()])
+@each("name", [*filter(str.islower, jaxnorm.__all__), "Quantize"])
 def test_each_function_has_an_example_that_runs(name):
     names = {"jax": jax, "jnp": jnp, "jaxnorm": jaxnorm}
     examples = doctest.DocTestParser().get_doctest(
