@@ -7,7 +7,7 @@ NATIVE := $(shell find common cpu cuda tests -name '*.h' -o -name '*.cc' -o -nam
 BUILD_FILES := pyproject.toml $(wildcard CMakeLists.txt */CMakeLists.txt tools/*.*)
 PACKAGE := $(shell find jaxnorm -name '*.py')
 
-.PHONY: demo test benchmark lint format clean
+.PHONY: demo test benchmark docs lint format clean
 
 demo: $(VENV)/.installed
 	$(BIN)/python examples/demo.py
@@ -17,6 +17,9 @@ test: $(VENV)/.installed
 
 benchmark: $(VENV)/.installed
 	$(BIN)/python -m benchmarks $(ARGS)
+
+docs: $(VENV)/.docs
+	$(BIN)/mkdocs build --strict
 
 lint: $(VENV)/.installed $(VENV)/.linters
 	$(BIN)/ruff check .
@@ -30,7 +33,7 @@ format: $(VENV)/.linters
 	$(BIN)/clang-format -i $(NATIVE)
 
 clean:
-	rm -rf $(VENV) build benchmark-results
+	rm -rf $(VENV) build benchmark-results site
 
 $(VENV)/.created:
 	$(PYTHON) -m venv $(VENV)
@@ -44,4 +47,8 @@ $(VENV)/.installed: $(VENV)/.created $(NATIVE) $(BUILD_FILES) $(PACKAGE)
 
 $(VENV)/.linters: $(VENV)/.created pyproject.toml
 	$(BIN)/pip install --quiet --group lint
+	@touch $@
+
+$(VENV)/.docs: $(VENV)/.created pyproject.toml
+	$(BIN)/pip install --quiet --group docs
 	@touch $@
