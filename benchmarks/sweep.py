@@ -1,9 +1,8 @@
 """Times the GPU kernels under forced launch plans, to retune cuda/tuning for a card.
 
 For each workload and direction, prints the share of the copy limit that the tuned plan reaches, and
-then the best forced plans. Their numbers are the arguments of `force_plan` (row_plan.h) or, for the
-column engine, of `force_slabs` (slab_plan.h), and then the distance of read_ahead.h.
-0 leaves a choice as tuned.
+then the best forced plans. Their numbers are the arguments of `force_plan` (row_plan.h),
+`force_slabs` (slab_plan.h) or `force_folds` (fold_plan.h). 0 leaves a choice as tuned.
 """
 
 import argparse
@@ -36,23 +35,23 @@ _CHOICES = {
         "block-kb": [0, 24],
         "resident-kb": [0, 1, 200],
         "streamed-rows": [0, 16],
+        "slab-walk": [0],
     },
+    "force_folds": {"fold-team": [0, 64, 256], "fold-packs": [0, 8, 32, 64]},
 }
-_READ_AHEAD = {"ahead-kb": [0]}
-_ON_COLUMNS = ("group_norm", "instance_norm", "batch_norm", "var_mean", "layer_norm_axis_0")
+_ON_COLUMNS = ("group_norm", "instance_norm", "batch_norm", "layer_norm_axis_0")
+_FOLDS = ("cross_entropy", "var_mean")
 
 
 def _under(force: str, plan: tuple[int, ...], program: timing.Program) -> Any:
-    library = _native.LIBRARIES["cuda"].module
-    getattr(library, force)(*plan[:-1])
-    library.force_read_ahead(plan[-1])
+    getattr(_native.LIBRARIES["cuda"].module, force)(*plan)
     return program()
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.sweep", description=__doc__)
     add_selection(parser)
-    for name, usual in (_CHOICES["force_plan"] | _CHOICES["force_slabs"] | _READ_AHEAD).items():
+    for name, usual in (choice for each in _CHOICES.values() for choice in each.items()):
         parser.add_argument(
             f"--{name}", nargs="+", type=int, default=usual, help=f"default: {usual}"
         )
@@ -66,9 +65,8 @@ def main() -> None:
     every = {}
     for workload in workloads:
         force = "force_slabs" if workload.name.startswith(_ON_COLUMNS) else "force_plan"
-        choices = [
-            getattr(arguments, name.replace("-", "_")) for name in _CHOICES[force] | _READ_AHEAD
-        ]
+        force = "force_folds" if workload.name in _FOLDS else force
+        choices = [getattr(arguments, name.replace("-", "_")) for name in _CHOICES[force]]
         plans = {tuned := (0,) * len(choices), *itertools.product(*choices)}
         operation, shape = workload.operation, workload.full_shape(values)
         args, every_passes = (

@@ -4,7 +4,7 @@
 #include <nanobind/stl/string.h>
 
 #include "cuda/ops/ops.h"
-#include "cuda/tuning/read_ahead.h"
+#include "cuda/tuning/fold_plan.h"
 #include "cuda/tuning/row_plan.h"
 #include "cuda/tuning/slab_plan.h"
 
@@ -27,14 +27,16 @@ NB_MODULE(_cuda, module) {
   Module<Backend>::define(module);
   module.attr("architectures") = JAXNORM_ARCHITECTURES;
   module.def("why_unusable", &why_unusable, "device"_a);
-  module.def("cap_limits", &cap_limits, "shared_bytes_per_block"_a = 0, "cluster_blocks"_a = 0);
+  module.def("cap_limits", &cap_limits, "shared_bytes_per_block"_a = 0, "cluster_blocks"_a = 0,
+             "resident_blocks"_a = 0);
   module.def("force_plan", &force_plan, "packs"_a = 0, "block_threads"_a = 0, "stages"_a = 0,
              "walk"_a = 0, "bursts"_a = 0);
   module.def(
-      "force_read_ahead", [](int kilobytes) { forced_read_ahead_kilobytes = kilobytes; },
-      "kilobytes"_a = 0);
+      "force_folds", [](int largest_team, int packs) { forced_folds = {largest_team, packs}; },
+      "largest_team"_a = 0, "packs"_a = 0);
   module.def("force_slabs", &force_slabs, "threads"_a = 0, "row_bytes"_a = 0,
-             "block_kilobytes"_a = 0, "resident_kilobytes"_a = 0, "streamed_rows"_a = 0);
+             "block_kilobytes"_a = 0, "resident_kilobytes"_a = 0, "streamed_rows"_a = 0,
+             "walk"_a = 0);
 }
 
 }  // namespace jaxnorm::gpu

@@ -53,7 +53,7 @@ def cuda():
     KERNEL_BACKENDS[1].library.cap_limits()
     KERNEL_BACKENDS[1].library.force_plan()
     KERNEL_BACKENDS[1].library.force_slabs()
-    KERNEL_BACKENDS[1].library.force_read_ahead()
+    KERNEL_BACKENDS[1].library.force_folds()
 
 
 @pytest.fixture

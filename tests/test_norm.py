@@ -259,6 +259,13 @@ def test_plans_of_smaller_cards(cuda, shared_bytes, cluster, dtype):
     check_norms(cuda, "layer_norm", *(Problem.draw((19, width), dtype) for width in widths))
 
 
+@each("dtype", [BF16, F32])
+def test_many_waves_of_blocks(cuda, dtype):
+    cuda.library.cap_limits(resident_blocks=8)
+    shapes = [(3000, 256), (1500, 1024), (700, 1023), (300, 20000)]
+    check_norms(cuda, "layer_norm", *(Problem.draw(shape, dtype) for shape in shapes))
+
+
 def test_more_values_than_32_bits_count(kernels, request):
     if not request.config.getoption("--huge"):
         pytest.skip("needs --huge")

@@ -6,17 +6,16 @@
 
 namespace jaxnorm::gpu {
 
-// The two halves of a barrier for all of a cluster's threads, which orders shared memory.
-
-JAXNORM_DEVICE void arrive_in_cluster() {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("barrier.cluster.arrive.release;" ::: "memory");
-#endif
-}
-
-JAXNORM_DEVICE void wait_for_cluster() {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("barrier.cluster.wait.acquire;" ::: "memory");
+// A barrier for all of a cluster's threads, which orders their shared memory.
+JAXNORM_DEVICE void meet_cluster() {
+#if __CUDA_ARCH__ >= 900 && CUDART_VERSION >= 12080
+  // The barrier's own fence would also wait for every store to global memory.
+  asm volatile(
+      "fence.release.sync_restrict::shared::cta.cluster;"
+      "barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::
+          : "memory");
+#elif __CUDA_ARCH__ >= 900
+  asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
 #endif
 }
 

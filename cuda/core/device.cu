@@ -39,6 +39,7 @@ class Memo {
 
 std::atomic<int> shared_bytes_cap{0};
 std::atomic<int> cluster_blocks_cap{0};
+std::atomic<int> resident_blocks_cap{0};
 
 int current_device() {
   int device = 0;
@@ -141,7 +142,8 @@ DeviceLimits current_limits() {
   return limits;
 }
 
-void cap_limits(int shared_bytes_per_block, int cluster_blocks) {
+void cap_limits(int shared_bytes_per_block, int cluster_blocks, int resident_blocks) {
+  resident_blocks_cap = resident_blocks;
   shared_bytes_cap = shared_bytes_per_block;
   cluster_blocks_cap = cluster_blocks;
 }
@@ -149,21 +151,24 @@ void cap_limits(int shared_bytes_per_block, int cluster_blocks) {
 int resident_blocks(const void* kernel, const LaunchShape& shape) {
   static Memo<std::tuple<const void*, int, int, int, int>, int> memo;
   const int device = current_device();
-  return memo.get({kernel, device, shape.threads, shape.shared_bytes, shape.cluster_blocks}, [&] {
-    prepare(kernel, device);
-    int count = 0;
-    if (shape.cluster_blocks > 1) {
-      LaunchShape one_cluster = shape;
-      one_cluster.blocks = shape.cluster_blocks;
-      check(cudaOccupancyMaxActiveClusters(&count, kernel, Config(one_cluster, nullptr).get()),
-            "finding the occupancy");
-      return count * shape.cluster_blocks;
-    }
-    check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&count, kernel, shape.threads,
-                                                        shape.shared_bytes),
-          "finding the occupancy");
-    return count * limits_of(device).multiprocessors;
-  });
+  const int blocks =
+      memo.get({kernel, device, shape.threads, shape.shared_bytes, shape.cluster_blocks}, [&] {
+        prepare(kernel, device);
+        int count = 0;
+        if (shape.cluster_blocks > 1) {
+          LaunchShape one_cluster = shape;
+          one_cluster.blocks = shape.cluster_blocks;
+          check(cudaOccupancyMaxActiveClusters(&count, kernel, Config(one_cluster, nullptr).get()),
+                "finding the occupancy");
+          return count * shape.cluster_blocks;
+        }
+        check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&count, kernel, shape.threads,
+                                                            shape.shared_bytes),
+              "finding the occupancy");
+        return count * limits_of(device).multiprocessors;
+      });
+  const int cap = resident_blocks_cap;
+  return cap ? lesser(blocks, cap) : blocks;
 }
 
 void launch(const void* kernel, const LaunchShape& shape, const void* argument, Stream stream) {

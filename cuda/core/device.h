@@ -23,7 +23,7 @@ struct LaunchShape {
 DeviceLimits current_limits();
 
 // Makes plans behave as on a smaller card, so that tests can reach them. 0 lifts a cap.
-void cap_limits(int shared_bytes_per_block, int cluster_blocks);
+void cap_limits(int shared_bytes_per_block, int cluster_blocks, int resident_blocks);
 
 // How many blocks of this shape the current device runs at once.
 int resident_blocks(const void* kernel, const LaunchShape& shape);

@@ -83,6 +83,16 @@ JAXNORM_DEVICE uint32_t opaque(uint32_t word) {
   return word;
 }
 
+// An `if` that stays a branch. A short body would become predicated instructions, which take their
+// time to issue whether or not they apply.
+template <typename Body>
+JAXNORM_DEVICE void rarely(bool wanted, Body body) {
+  if (__builtin_expect(!wanted, true)) return;
+#pragma unroll 1
+  do body();
+  while (opaque(0));
+}
+
 // The compiler moves no memory access across this, and reuses no value loaded before it.
 JAXNORM_DEVICE void compiler_fence() { asm volatile("" ::: "memory"); }
 

@@ -24,6 +24,7 @@ void describe_rows(SlabLaunch& slabs, const ColumnJob& job, const SlabWork& work
   }
   const ColumnLayout& layout = job.layout;
   slabs.channels = layout.channels();
+  slabs.team_shift = std::countr_zero<uint32_t>(plan.channel_team);
   slabs.terms_in_row = plan.planar ? plan.run / work.vector : plan.run;
   slabs.last_run = (layout.after - 1) % plan.run + 1;
   slabs.plane_stride = layout.row_length();
@@ -41,6 +42,18 @@ void describe_rows(SlabLaunch& slabs, const ColumnJob& job, const SlabWork& work
   slabs.by_run = Divisor(plan.run);
   slabs.by_members = Divisor(layout.members);
   slabs.by_terms_in_row = Divisor(slabs.terms_in_row);
+}
+
+SlabWalk describe_walk(const SlabLaunch& slabs, int64_t walkers) {
+  const SlabPlan& plan = slabs.plan;
+  const int64_t slab_stride = plan.slab_channels * slabs.layout.after;
+  SlabWalk walk{};
+  walk.end = slabs.layout.outer;
+  walk.outers = walkers / plan.slabs;
+  walk.slabs = walkers % plan.slabs;
+  walk.distance = walk.outers * slabs.outer_stride + walk.slabs * slab_stride;
+  walk.wrapped_distance = walk.distance + slabs.outer_stride - plan.slabs * slab_stride;
+  return walk;
 }
 
 }  // namespace
@@ -90,15 +103,14 @@ void run_column_job(const ColumnJob& job, const ColumnKernels& kernels, SlabLaun
       place_sums(layout.outer, layout.before, job.row_sums, plan.slabs, workspace, places);
   std::copy_n(places, std::size(slabs.row_sums), slabs.row_sums);
 
-  const LaunchShape shape{.blocks = layout.outer * plan.slabs * plan.parts,
-                          .threads = plan.threads,
-                          .shared_bytes = plan.shared_bytes,
-                          .cluster_blocks = plan.join == Join::kCluster ? plan.parts : 1};
-  if (plan.resident) {
-    for (size_t s = 0; s < job.streams.size(); ++s) {
-      slabs.read_ahead[s] = plan_read_ahead(job.streams[s], layout.elements(), shape.blocks,
-                                            read_ahead_bytes(limits) / work.streams);
-    }
+  LaunchShape shape{.blocks = layout.outer * plan.slabs * plan.parts,
+                    .threads = plan.threads,
+                    .shared_bytes = plan.shared_bytes,
+                    .cluster_blocks = plan.join == Join::kCluster ? plan.parts : 1};
+  if (plan.resident && work.vector > 1) {
+    const int64_t walkers = plan_walkers(layout, plan, resident_blocks(kernels.slabs, shape));
+    slabs.walk = describe_walk(slabs, walkers);
+    shape.blocks = walkers * plan.parts;
   }
   if (plan.join == Join::kWorkspace) {
     slabs.summaries = ChannelTable::in(workspace, layout, plan.parts, arithmetic);

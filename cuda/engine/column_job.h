@@ -5,7 +5,6 @@
 
 #include "cuda/core/device.h"
 #include "cuda/core/divisor.h"
-#include "cuda/tuning/read_ahead.h"
 #include "cuda/tuning/slab_plan.h"
 
 namespace jaxnorm::gpu {
@@ -26,23 +25,33 @@ struct ColumnJob {
   int vector() const;
 };
 
+// From one of a block's slabs to its next.
+struct SlabWalk {
+  uint32_t end;  // Of the outer indices, or 0 if a block has one slab.
+  uint32_t outers;
+  int slabs;
+  int64_t distance;
+  int64_t wrapped_distance;  // When `slabs` leads into one more outer index.
+};
+
 // What the host tells a column kernel. A block is short-lived, so all that can be is worked out
 // here.
 struct SlabLaunch {
   ColumnLayout layout;
   SlabPlan plan;
+  SlabWalk walk;
   bool has_summaries;  // Under Join::kWorkspace: whether an earlier launch has merged them.
   ChannelTable summaries;
   int merge_team;
   Buffer streams[kMaxSlabStreams];
   int stream_offset[kMaxSlabStreams];  // In shared memory.
-  ReadAhead read_ahead[kMaxSlabStreams];
-  void* row_sums[2];  // (outer, slabs, before)
+  void* row_sums[2];                   // (outer, slabs, before)
 
   bool parts_first;  // Whether neighbouring blocks are the parts of one slab.
   Divisor by_outer, by_fastest, by_plane, by_lanes, by_row_lanes, by_run, by_members,
       by_terms_in_row;
   int channels;
+  int team_shift;
   int terms_in_row;  // That a channel adds up.
   int last_run;      // The columns in a plane's last row.
   // In elements.

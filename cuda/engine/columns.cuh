@@ -2,7 +2,7 @@
 //
 // An operation is a template of its arrays' Types (pack.cuh) and its kVector, with
 //   Real, kStreams, Summary
-//   kBlocks                how many of its blocks must fit a multiprocessor's registers
+//   kResidentThreads       how many of its threads must fit a multiprocessor's registers
 //   problem                which may have close_channel or close_group (common/column_layout.h)
 //   operator()(slab)       its code (slab.cuh)
 #pragma once
@@ -18,12 +18,14 @@ struct SlabArguments {
 };
 
 template <typename Op>
-__global__ void __launch_bounds__(kSlabThreads, sizeof(typename Op::Real) == 4 ? Op::kBlocks : 1)
+__global__ void __launch_bounds__(sizeof(typename Op::Real) == 4 ? Op::kResidentThreads
+                                                                 : kSlabThreads,
+                                  1)
     jaxnorm_columns(const __grid_constant__ SlabArguments<Op> arguments) {
   extern __shared__ uint4 shared[];
   Slab<Op> slab(arguments.launch, reinterpret_cast<char*>(shared));
-  arguments.op(slab);
-  slab.leave();
+  do arguments.op(slab);
+  while (slab.next());
 }
 
 // A team of threads for each channel or group.

@@ -11,7 +11,6 @@
 
 #include "cuda/core/device.h"
 #include "cuda/core/pack.cuh"
-#include "cuda/core/read_ahead.cuh"
 #include "cuda/core/team.cuh"
 #include "cuda/tuning/fold_plan.h"
 
@@ -24,7 +23,6 @@ struct FoldArguments {
   int64_t rows;
   int64_t width;
   FoldPlan plan;
-  ReadAhead read_ahead;
   typename Op::Summary* of_chunks;
 };
 
@@ -93,14 +91,12 @@ class Batches {
 };
 
 template <typename Op>
-__global__ void __launch_bounds__(kFoldThreads)
+__global__ void __launch_bounds__(kMaxFoldThreads, Op::Types::kUniform ? 3 : 2)
     jaxnorm_fold(const __grid_constant__ FoldArguments<Op> arguments) {
   const FoldPlan& plan = arguments.plan;
-  const int64_t job = (int64_t{blockIdx.x} * kFoldThreads + threadIdx.x) >> (__ffs(plan.team) - 1);
+  const int64_t job = (int64_t{blockIdx.x} * plan.threads + threadIdx.x) >> (__ffs(plan.team) - 1);
   const uint32_t chunks = plan.chunks, chunk = chunks > 1 ? blockIdx.x % chunks : 0;
   const int64_t row = chunks > 1 ? blockIdx.x / chunks : job;
-
-  if (threadIdx.x == 0) ask_for(arguments.read_ahead);
 
   typename Op::Summary summary{};
   if (row < arguments.rows) {
@@ -147,15 +143,13 @@ void run_fold(const Op& op, Buffer x, int64_t rows, int64_t width, Workspace wor
               Stream stream) {
   using Summary = typename Op::Summary;
   const FoldPlan plan = plan_fold(width);
-  const int64_t blocks = ceil_div<int64_t>(rows * plan.chunks * plan.team, kFoldThreads);
-  const ReadAhead ahead =
-      plan_read_ahead(x, rows * width, blocks, read_ahead_bytes(current_limits()));
-  FoldArguments<Op> arguments{op, x, rows, width, plan, ahead, nullptr};
+  const int64_t blocks = ceil_div<int64_t>(rows * plan.chunks * plan.team, plan.threads);
+  FoldArguments<Op> arguments{op, x, rows, width, plan, nullptr};
   if (plan.chunks > 1) {
     arguments.of_chunks =
         static_cast<Summary*>(workspace.take(rows * plan.chunks * sizeof(Summary)));
   }
-  launch(reinterpret_cast<const void*>(jaxnorm_fold<Op>), {blocks, kFoldThreads}, &arguments,
+  launch(reinterpret_cast<const void*>(jaxnorm_fold<Op>), {blocks, plan.threads}, &arguments,
          stream);
   if (plan.chunks == 1) return;
   const int threads = plan.chunks <= 4 * kWarpSize ? kWarpSize : kMaxBlockThreads;

@@ -8,15 +8,15 @@
 //     return /* the channel's summary, from */ slab.pool(terms);
 //   })) return;
 //   auto numbers = slab.spread([&] { return /* the channel's numbers */; });
-//   slab.for_rows([&](auto row) { row.write(result, values); });
+//   slab.finish_rows([&](auto row) { row.write(result, values); });
 //
-// and is the same code whether a group is held by a block, by a cluster, or not at all.
+// and is the same code whether a group is held by a block, by a cluster, or not at all. A block
+// that holds its slabs takes several in turn, so that one arrives while the last is being written.
 #pragma once
 
 #include <array>
 
 #include "cuda/core/cluster.cuh"
-#include "cuda/core/read_ahead.cuh"
 #include "cuda/core/team.cuh"
 #include "cuda/engine/slab_rows.cuh"
 
@@ -36,16 +36,18 @@ class Slab {
         plan_(launch.plan),
         shared_(shared),
         place_(launch),
-        rows_(launch, place_, shared, sums_rows()) {
-    if (threadIdx.x == blockDim.x - 1) {
-      unrolled<Op::kStreams>([&](int stream) { ask_for(launch.read_ahead[stream]); });
-    }
-  }
+        rows_(launch, place_, shared, sums_rows()) {}
 
-  // No block may leave while another reads what it posted.
-  JAXNORM_DEVICE void leave() {
-    if (has_posted_) wait_for_cluster();
-    has_posted_ = false;
+  // Goes on to the block's next slab, if it has one.
+  JAXNORM_DEVICE bool next() {
+    const SlabPlace::Step step = place_.step(launch_);
+    if (step.exists) {
+      place_.take(step, plan_);
+      rows_.move(step.distance);
+    } else if (plan_.join == Join::kCluster) {
+      meet_cluster();  // No block may leave while another reads what it posted.
+    }
+    return step.exists;
   }
 
   JAXNORM_DEVICE bool is_resident() const { return plan_.resident; }
@@ -84,11 +86,22 @@ class Slab {
     rows_.for_each(body);
   }
 
+  // The last pass over a slab. Each row that it has done with makes room for the next slab's.
+  template <typename Body>
+  JAXNORM_DEVICE void finish_rows(Body body) {
+    const SlabPlace::Step step = place_.step(launch_);
+    rows_.for_each([&, refills = step.exists && rows_.is_live()](auto row) {
+      body(row);
+      if constexpr (kVector > 1) row.refill_if(refills, step.distance);
+    });
+  }
+
   // Points two lists of a number for each row at copies in shared memory, if the slab is resident.
   // The job must have `has_row_numbers`. A list may be null.
   JAXNORM_DEVICE void bring_near(const Real* (&lists)[2]) const {
     if (!plan_.resident) return;
     Real* const near = area<Real>(plan_.row_numbers_offset);
+    __syncthreads();
 #pragma unroll 1
     for (int row = threadIdx.x; row < place_.rows; row += plan_.threads) {
       Real numbers[2];
@@ -160,16 +173,14 @@ class Slab {
   JAXNORM_DEVICE Terms join(Terms terms, Close close) {
     static_assert(sizeof(Terms) <= 2 * sizeof(Real));
     if (plan_.join == Join::kCluster) {
-      Terms* const posted = area<Terms>(plan_.posted_offset) + own();
-      leave();
+      // Two sides, used in turn: a block may run one exchange ahead of its slowest peer.
+      side_ = plan_.slab_channels - side_;
+      Terms* const posted = area<Terms>(plan_.posted_offset) + side_ + own();
       if (leads_channel()) *posted = terms;
-      arrive_in_cluster();
-      wait_for_cluster();
+      meet_cluster();
       if (has_channel())
-        terms = merge_in_team<Terms>(plan_.parts,
-                                     [&](int part) { return *in_cluster_block(posted, part); });
-      arrive_in_cluster();
-      has_posted_ = true;
+        terms = merge_in_team<Terms, 8>(plan_.parts,
+                                        [&](int part) { return *in_cluster_block(posted, part); });
     }
     if (has_channel()) terms = close(terms, leads_channel() && place_.part == 0);
     if (launch_.layout.members == 1) return terms;
@@ -239,18 +250,24 @@ class Slab {
   }
 
   JAXNORM_DEVICE int own() const {
-    return lesser<int>(threadIdx.x >> (__ffs(plan_.channel_team) - 1), place_.channels - 1);
+    return lesser<int>(threadIdx.x >> launch_.team_shift, place_.channels - 1);
   }
   JAXNORM_DEVICE bool leads_channel() const { return threadIdx.x == own() * plan_.channel_team; }
 
   // All of the team's lanes get the result.
-  template <typename Terms, typename Get>
+  template <typename Terms, int kTogether = 4, typename Get>
   JAXNORM_DEVICE Terms merge_in_team(int count, Get get) const {
     const int team = plan_.channel_team;
     Terms total{};
-#pragma unroll 4
-    for (int index = threadIdx.x & (team - 1); index < count; index += team)
-      total = merge(total, Terms(get(index)));
+    // Not left to the compiler's unrolling, which would start by dividing by `team`.
+#pragma unroll 1
+    for (int first = threadIdx.x & (team - 1); first < count; first += kTogether * team) {
+      Terms terms[kTogether] = {};
+      unrolled<kTogether>([&](int k) {
+        if (first + k * team < count) terms[k] = get(first + k * team);
+      });
+      unrolled<kTogether>([&](int k) { total = merge(total, terms[k]); });
+    }
     return merge_lanes(total, team);
   }
 
@@ -264,9 +281,9 @@ class Slab {
   const SlabLaunch& launch_;
   const SlabPlan& plan_;
   char* const shared_;
-  const SlabPlace place_;
+  SlabPlace place_;
   Rows rows_;
-  bool has_posted_ = false;
+  int side_ = 0;
 };
 
 }  // namespace jaxnorm::gpu

@@ -47,6 +47,30 @@ struct SlabPlace {
              first_channel * launch.layout.after + first_row * launch.row_stride;
   }
 
+  // The way to the block's next slab, which has as many channels, and in which it has the same
+  // part.
+  struct Step {
+    bool exists;
+    uint32_t outer;
+    int slab;
+    int64_t distance;
+  };
+
+  JAXNORM_DEVICE Step step(const SlabLaunch& launch) const {
+    const SlabWalk& walk = launch.walk;
+    const bool wraps = slab + walk.slabs >= launch.plan.slabs;
+    const uint32_t next = outer + walk.outers + wraps;
+    return {next < walk.end, next, slab + walk.slabs - (wraps ? launch.plan.slabs : 0),
+            wraps ? walk.wrapped_distance : walk.distance};
+  }
+
+  JAXNORM_DEVICE void take(const Step& step, const SlabPlan& plan) {
+    outer = step.outer;
+    slab = step.slab;
+    first_channel = slab * plan.slab_channels;
+    offset += step.distance;
+  }
+
   JAXNORM_DEVICE bool has_last_row(const SlabPlan& plan) const {
     return first_row + rows == plan.rows;
   }
@@ -102,6 +126,18 @@ class SlabRows {
       });
     }
 
+    // Gives this row's place to the one that lies `distance` further on.
+    JAXNORM_DEVICE void refill_if(bool wanted, int64_t distance) const {
+      unrolled<kStreams>([&](int stream) {
+        const Buffer& buffer = rows_.launch_.streams[stream];
+        if (!wanted || (stream > 0 && !buffer)) return;
+        Types::with(buffer.dtype, [&]<typename T>(T) {
+          copy_async(reinterpret_cast<Bits<T>*>(rows_.in_stream(slot_, stream)),
+                     reinterpret_cast<const Bits<T>*>(buffer.as<T>() + distance + offset_));
+        });
+      });
+    }
+
    private:
     const SlabRows& rows_;
     Slot* slot_;
@@ -126,6 +162,12 @@ class SlabRows {
     start_ =
         place.offset + row_lane * launch.row_stride + channel * launch.layout.after + in_channel;
     fetch(slots_, start_, count_);
+  }
+
+  // To the slab that `refill_if` has asked for.
+  JAXNORM_DEVICE void move(int64_t distance) {
+    start_ += distance;
+    commit_copies();
   }
 
   JAXNORM_DEVICE bool is_live() const { return is_live_; }

@@ -31,7 +31,7 @@ struct Streams {
 // bytes asked for thread by thread, by 6% of Hopper's bandwidth.
 //
 // A block with a long walk asks for its own step after the newest in its queue. Otherwise it asks
-// for the current step of a block that will start later (cuda/tuning/read_ahead.h).
+// for the current step of a block that will start later, so that none of its rows come singly.
 struct Bursts {
   struct Stream {
     const char* start;

@@ -47,7 +47,7 @@ void run(const AddNormBackward& fused, Workspace workspace, Stream stream) {
                    .results = results,
                    .sums = sums,
                    .summaries = fused.reaches_total() ? 1 : 0,
-                   .tuning = kBackwardTuning};
+                   .tuning = kColumnSumTuning};
   const bool usual = fused.reaches_total() && is_usual(norm) && !add.branch.x &&
                      !(parts_of(add) & ~(norm.centered ? kUsualLayerParts : 0));
   with_norm_variant(norm, {norm.x, norm.dy, add.dtotal, add.dx}, usual,

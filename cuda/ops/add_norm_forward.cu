@@ -42,7 +42,9 @@ void run(const AddNormForward& fused, Workspace workspace, Stream stream) {
                    .results = results,
                    .sums = {},
                    .summaries = norm.summaries(),
-                   .tuning = parts || norm.quantization ? kBusyForwardTuning : kForwardTuning};
+                   .tuning = !parts && !norm.quantization ? kPlainTuning
+                             : add.total                  ? kBusyAddNormTuning
+                                                          : kBusyNormTuning};
   const bool usual = !(parts & ~(norm.centered ? kUsualLayerParts : 0));
   with_normaliser(
       norm, {add.branch.x, add.residual, norm.y}, usual, [&]<typename Variant, bool kQuantized> {

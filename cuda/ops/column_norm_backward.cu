@@ -15,7 +15,7 @@ struct ColumnNormBackwardOp {
   using Identity = typename Activations<Math<Real>>::Identity;
   enum { kX, kDy, kShortcut };
   static constexpr int kStreams = kInner ? 2 : 3, kVector = kColumns,
-                       kBlocks = kColumns == 8 ? 2 : 3;
+                       kResidentThreads = kColumns == 8 ? 512 : 768;
   // A resident slab can keep dz in dy's place, and pull back through the activation only once.
   // bfloat16 can afford that rounding, and has float32's range.
   static constexpr bool kMayKeepDz = !kInner && std::is_same_v<Types, OneType<Bfloat16>>;
@@ -75,9 +75,11 @@ struct ColumnNormBackwardOp {
         if (kInner) {
           const Real bias = affine.bias(row.index());
           unrolled<kVector>([&](int e) { z[e] = fma(z[e], terms.row_scale, bias); });
-        } else if (__builtin_expect(bool{in.shortcut}, false)) {
-          const Held shortcut = row.read(kShortcut);
-          unrolled<kVector>([&](int e) { z[e] += shortcut[e]; });
+        } else {
+          rarely(bool{in.shortcut}, [&] {
+            const Held shortcut = row.read(kShortcut);
+            unrolled<kVector>([&](int e) { z[e] += shortcut[e]; });
+          });
         }
         unrolled<kVector>([&](int e) { terms.dz[e] = function.pull_back(z[e], terms.dz[e]); });
       }
@@ -88,9 +90,9 @@ struct ColumnNormBackwardOp {
         row.write(problem.dshortcut, terms.dz);
       if (!problem.dx) return;
       unrolled<kVector>([&](int e) {
-        const Real g = terms.dz[e] * (kInner ? terms.row_scale : numbers[kScale][e]);
-        terms.dz[e] =
-            fma(g, numbers[kRstd][e], fma(terms.centred[e], line[kSlope][e], line[kShift][e]));
+        const Real factor = numbers[kRstd][e] * (kInner ? terms.row_scale : numbers[kScale][e]);
+        const Real rest = fma(terms.centred[e], line[kSlope][e], line[kShift][e]);
+        terms.dz[e] = fma(terms.dz[e], factor, rest);
       });
       row.write(problem.dx, terms.dz);
     };
@@ -125,7 +127,7 @@ struct ColumnNormBackwardOp {
     const PerColumn<Held, 2> line = spread_line(sums);
     const auto store_row_sums = slab.row_sums();
     Activations<Math<Real>>::with(keeps_dz ? Activation::kNone : in.activation, [&](auto function) {
-      slab.for_rows([&](auto row) {
+      slab.finish_rows([&](auto row) {
         const Terms terms = terms_of(row, function);
         if (kInner && slab.sums_rows()) {
           Real dscale = 0, dbias = 0;

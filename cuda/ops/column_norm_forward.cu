@@ -15,7 +15,8 @@ struct ColumnNormForwardOp {
   using Summary = Moments<Real>;
   using Search = MomentsSearch<Real>;
   enum { kX, kShortcut };
-  static constexpr int kStreams = kInner ? 1 : 2, kVector = kColumns, kBlocks = 3;
+  static constexpr int kStreams = kInner ? 1 : 2, kVector = kColumns,
+                       kResidentThreads = kColumns == 8 ? 640 : 768;
 
   ColumnNormForward problem;
 
@@ -42,16 +43,18 @@ struct ColumnNormForwardOp {
       return std::array{line.mean, line.rstd * line.scale, line.bias};
     });
     Activations<Math<Real>>::with(in.activation, [&](auto function) {
-      slab.for_rows([&](auto row) {
+      slab.finish_rows([&](auto row) {
         auto z = row.read(kX);
         unrolled<kVector>(
             [&](int e) { z[e] = fma(z[e] - numbers[0][e], numbers[1][e], numbers[2][e]); });
         if (kInner) {
           const Real scale = affine.scale(row.index()), bias = affine.bias(row.index());
           unrolled<kVector>([&](int e) { z[e] = fma(z[e], scale, bias); });
-        } else if (__builtin_expect(bool{in.shortcut}, false)) {
-          const auto shortcut = row.read(kShortcut);
-          unrolled<kVector>([&](int e) { z[e] += shortcut[e]; });
+        } else {
+          rarely(bool{in.shortcut}, [&] {
+            const auto shortcut = row.read(kShortcut);
+            unrolled<kVector>([&](int e) { z[e] += shortcut[e]; });
+          });
         }
         unrolled<kVector>([&](int e) { z[e] = function.value(z[e]); });
         row.write(problem.y, z);

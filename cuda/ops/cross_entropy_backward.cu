@@ -73,7 +73,7 @@ void run(const CrossEntropyBackward& loss, Workspace workspace, Stream stream) {
                    .results = {&loss.dlogits, 1},
                    .sums = {},
                    .summaries = 0,
-                   .tuning = kForwardTuning};
+                   .tuning = kPlainTuning};
   const auto launch = [&]<typename Types>(Types) {
     run_rows(CrossEntropyBackwardOp<Types>(loss), job, workspace, stream);
   };

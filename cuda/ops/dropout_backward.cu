@@ -34,15 +34,15 @@ struct DropoutBackwardOp {
 void run(const DropoutBackward& add, Workspace workspace, Stream stream) {
   const Buffer streams[] = {add.dtotal, add.branch.x};
   const bool sums = add.sums[DropoutBackward::kDbias] || add.sums[DropoutBackward::kDgate];
+  const RowTuning& computes_much = sums ? kBusyColumnSumTuning : kActivationTuning;
+  const RowTuning& computes_little = sums ? kColumnSumTuning : kPlainTuning;
   const RowJob job{.layout = add.layout,
                    .arithmetic = arithmetic_type(add.dtotal.dtype),
                    .streams = streams,
                    .results = {&add.dx, 1},
                    .sums = add.sums,
                    .summaries = 0,
-                   .tuning = sums           ? kBackwardTuning
-                             : add.branch.x ? kDropoutTuning
-                                            : kForwardTuning};
+                   .tuning = add.branch.x ? computes_much : computes_little};
   with_types(
       {add.dtotal, add.branch.x, add.dx}, !(parts_of(add) & ~kActivatedParts),
       [&]<typename Types>(Types) {

@@ -37,13 +37,14 @@ struct DropoutForwardOp {
 void run(const DropoutForward& add, Workspace workspace, Stream stream) {
   if (!add.total) return;
   const Buffer streams[] = {add.branch.x, add.residual};
-  const RowJob job{.layout = add.layout,
-                   .arithmetic = arithmetic_type(add.total.dtype),
-                   .streams = streams,
-                   .results = {&add.total, 1},
-                   .sums = {},
-                   .summaries = 0,
-                   .tuning = kDropoutTuning};
+  const RowJob job{
+      .layout = add.layout,
+      .arithmetic = arithmetic_type(add.total.dtype),
+      .streams = streams,
+      .results = {&add.total, 1},
+      .sums = {},
+      .summaries = 0,
+      .tuning = add.branch.activation != Activation::kNone ? kActivationTuning : kDropoutTuning};
   with_types(
       {add.branch.x, add.residual, add.total},
       !(parts_of(add.branch) & ~(add.residual ? kAddedParts : kAloneParts)),

@@ -12,7 +12,7 @@ struct InnerSoftmaxBackwardOp {
   using Real = typename Types::Real;
   using Summary = Sum<Real>;
   enum { kInput, kDy, kStreams };
-  static constexpr int kVector = kColumns, kBlocks = 3;
+  static constexpr int kVector = kColumns, kResidentThreads = 640;
 
   InnerSoftmaxBackward problem;
 
@@ -51,7 +51,7 @@ struct InnerSoftmaxBackwardOp {
     if (!slab.summarize(problem, sum, of_part)) return;
 
     const auto total = slab.spread([&] { return std::array{sum.value}; })[0];
-    slab.for_rows([&](auto row) {
+    slab.finish_rows([&](auto row) {
       const auto p = probabilities(row);
       auto d = row.read(kDy);
       if (!problem.log) weigh(d, p);

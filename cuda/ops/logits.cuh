@@ -58,3 +58,23 @@ struct LogitsSource : Logits {
 };
 
 }  // namespace jaxnorm::gpu
+
+namespace jaxnorm {
+
+// As team.cuh's, with the maximum first: one exponential in place of two at each step. It is in
+// ExpSum's namespace, where the engines find it.
+template <typename Real>
+JAXNORM_DEVICE ExpSum<Real> merge_lanes(ExpSum<Real> value, int lanes) {
+  const auto across = [&](Real number, auto combine) {
+#pragma unroll
+    for (int distance = 1; distance < gpu::kWarpSize; distance *= 2) {
+      if (distance < lanes) number = combine(number, gpu::shuffle_xor(number, distance));
+    }
+    return number;
+  };
+  const Real maximum = across(value.maximum, [](Real a, Real b) { return fmax(a, b); });
+  const Real sum = gpu::rounded_product(value.sum, gpu::exp_below(value.maximum, maximum));
+  return {maximum, across(sum, [](Real a, Real b) { return a + b; })};
+}
+
+}  // namespace jaxnorm

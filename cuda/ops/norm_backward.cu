@@ -27,7 +27,7 @@ void run(const NormBackward& norm, Workspace workspace, Stream stream) {
                    .results = {&norm.dx, 1},
                    .sums = norm.sums,
                    .summaries = norm.dx ? 1 : 0,
-                   .tuning = kBackwardTuning};
+                   .tuning = kColumnSumTuning};
   with_norm_variant(
       norm, {norm.x, norm.dy}, norm.dx && is_usual(norm), [&]<typename Variant>(Variant) {
         run_rows(NormBackwardOp<Variant>{{norm, bool{norm.dx}}}, job, workspace, stream);

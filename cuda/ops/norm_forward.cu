@@ -26,7 +26,7 @@ void run(const NormForward& norm, Workspace workspace, Stream stream) {
                    .results = results,
                    .sums = {},
                    .summaries = norm.summaries(),
-                   .tuning = norm.quantization ? kBusyForwardTuning : kForwardTuning};
+                   .tuning = norm.quantization ? kBusyNormTuning : kPlainTuning};
   with_normaliser(norm, {norm.x, norm.y}, true, [&]<typename Variant, bool kQuantized> {
     run_rows(NormForwardOp<Variant, kQuantized>{Normaliser<Variant, kQuantized>(norm)}, job,
              workspace, stream);

@@ -133,7 +133,7 @@ void run(const SoftmaxBackward& softmax, Workspace workspace, Stream stream) {
                    .results = {&softmax.dx, 1},
                    .sums = softmax.sums,
                    .summaries = 1,
-                   .tuning = sums ? kBackwardTuning : kForwardTuning,
+                   .tuning = sums ? kColumnSumTuning : kSoftmaxBackwardTuning,
                    .last_read = logits.last_key};
   const auto launch = [&]<typename Types>(Types) {
     const SoftmaxGradient<Types> gradient{LogitsSource<typename Types::Real>(logits),

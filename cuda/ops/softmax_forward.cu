@@ -37,7 +37,7 @@ struct SoftmaxForwardOp {
       if (logits.cap) {
         unrolled<kSize>(
             [&](int i) { z[i] = logits.cap.logit(logits.cap.tanh(z[i] * scale), bias[i]); });
-      } else {
+      } else if (kBiased || scale != 1) {
         unrolled<kSize>([&](int i) { z[i] = fma(z[i], scale, bias[i]); });
       }
       walk.mask(z, kept, -kInfinity<Real>);
@@ -87,7 +87,7 @@ void run(const SoftmaxForward& softmax, Workspace workspace, Stream stream) {
                    .results = {&softmax.y, 1},
                    .sums = {},
                    .summaries = 1,
-                   .tuning = kForwardTuning,
+                   .tuning = kSoftmaxTuning,
                    .last_read = logits.last_key};
   const auto launch = [&]<bool kBiased, typename Types>(Types) {
     const LogitsSource<typename Types::Real> source(logits);

@@ -12,9 +12,10 @@
 namespace jaxnorm::gpu {
 namespace {
 
-constexpr int kTileThreads = 256;
-// The first blocks have nobody to ask for their rows.
-constexpr int kWavesToReadAhead = 3;
+constexpr int kTileThreads = 128;
+// Blocks ask for later blocks' rows in a grid of at least this many waves, whose walks are at most
+// this long.
+constexpr int kWavesToReadAhead = 3, kWalkToReadAhead = 4;
 
 struct {
   std::atomic<int> packs, block_threads, stages, walk, bursts;
@@ -63,7 +64,8 @@ int largest_team(const RowWork& work, int packs, int shared_bytes, int warp_size
 
 int longest_walk(const RowLayout& layout, const RowTiling& tiling, const RowTuning& tuning) {
   const bool alone = tiling.block_threads > kMaxBlockThreads / 2;
-  if (tiling.join == Join::kCluster || layout.width % kPackSize != 0) return tuning.costly_walk;
+  if (tiling.join == Join::kCluster) return tuning.cluster_walk;
+  if (layout.width % kPackSize != 0) return tuning.ragged_walk;
   const bool uneven = alone || layout.groups > 1 ||
                       8 * layout.width < 7 * int64_t{tiling.tiles} * tiling.tile_width();
   return uneven ? tuning.uneven_walk : tuning.plain_walk;
@@ -111,8 +113,8 @@ RowTiling plan_tiling(const RowWork& work, const RowTuning& tuning, const Device
     }
     // Several small blocks on a multiprocessor hide each other's wait for their clusters.
     const int64_t fewest = ceil_div<int64_t>(threads, largest);
-    const int64_t wanted =
-        ceil_div<int64_t>(threads, forced_or(forced.block_threads, kTileThreads));
+    const int64_t wanted = ceil_div<int64_t>(
+        threads, forced_or(forced.block_threads, work.reduces ? kTileThreads : largest));
     const int64_t tiles = std::max(fewest, std::min<int64_t>(wanted, limits.cluster_blocks));
     if (tiles > std::numeric_limits<int32_t>::max()) throw std::invalid_argument("x is too wide");
     tiling.team = round_up<int64_t>(ceil_div(threads, tiles), warp);
@@ -129,13 +131,19 @@ RowTiling plan_tiling(const RowWork& work, const RowTuning& tuning, const Device
   const int stage_bytes = tiling.packs * kPackSize * work.stream_bytes;
   const bool is_latency_bound = is_ragged || tiling.join == Join::kCluster;
   tiling.bursts = forced_or(forced.bursts, tuning.bursts && !is_latency_bound ? 2 : 1) == 2;
-  const bool deep = !tiling.bursts || stage_bytes < tuning.prefetch_bytes;
+  const bool deep =
+      tiling.join != Join::kCluster && (!tiling.bursts || stage_bytes < tuning.prefetch_bytes);
   const int wanted_stages = forced_or(forced.stages, deep ? kMaxStages : kMinStages);
   const int fitting_stages = shared_bytes / kMaxBlockThreads / stage_bytes;
   tiling.stages = std::clamp(std::min(wanted_stages, fitting_stages), kMinStages, kMaxStages);
   tiling.shared_bytes = tiling.block_threads *
                         std::max(tiling.stages * stage_bytes, thread_bytes(work, tiling.packs));
   return tiling;
+}
+
+// More than arrives during one wait for memory, and little enough to stay beside the results.
+int64_t elements_ahead(const RowWork& work, const DeviceLimits& limits) {
+  return limits.cache_bytes / 10 / work.stream_bytes;
 }
 
 RowSchedule plan_schedule(const RowLayout& layout, const RowTiling& tiling, const RowTuning& tuning,
@@ -181,7 +189,7 @@ RowSchedule plan_schedule(const RowLayout& layout, const RowTiling& tiling, cons
     throw std::invalid_argument("the parameters differ between too many rows");
   }
   schedule.blocks = ceil_div<int64_t>(all_walkers, teams) * tiling.tiles;
-  if (waves >= kWavesToReadAhead) {
+  if (waves >= kWavesToReadAhead && walk <= kWalkToReadAhead) {
     const int64_t of_block = teams * layout.width * ceil_div(layout.steps, schedule.walkers());
     schedule.teams_ahead = elements_ahead / of_block * teams;
   }

@@ -17,16 +17,17 @@ struct SlabTuning {
   int block_bytes;  // What a block should read, so that several hide each other's reductions.
 };
 
-constexpr SlabTuning kResidentTuning{.threads = 256, .row_bytes = 64, .block_bytes = 48 << 10};
-constexpr SlabTuning kStreamedTuning{.threads = 256, .row_bytes = 256, .block_bytes = 64 << 10};
+constexpr SlabTuning kResidentTuning{.threads = 128, .row_bytes = 64, .block_bytes = 48 << 10};
+constexpr SlabTuning kStreamedTuning{.threads = 256, .row_bytes = 128, .block_bytes = 64 << 10};
 constexpr int kMostResidentBytes = 88 << 10;  // Two such blocks still fit a multiprocessor.
 constexpr int kStreamedRows = 32;             // For each thread.
 constexpr int kChunkRows = 4;
+constexpr int kLongestWalk = 64;  // In slabs.
 constexpr int kSectorBytes = 32, kLineBytes = 128;
 constexpr int kMostColumns = 512;  // Of interleaved channels.
 
 struct {
-  std::atomic<int> threads, row_bytes, block_bytes, resident_bytes, streamed_rows;
+  std::atomic<int> threads, row_bytes, block_bytes, resident_bytes, streamed_rows, walk;
 } forced;
 
 int forced_or(const std::atomic<int>& choice, int tuned) {
@@ -201,7 +202,7 @@ class Planner {
     plan.scratch_offset = plan.slots() * row_lane_bytes(plan);
     plan.posted_offset =
         plan.scratch_offset + real * std::max(terms, kMaxChannelNumbers * plan.number_pitch);
-    plan.closed_offset = plan.posted_offset + (plan.join == Join::kCluster) * pair_list;
+    plan.closed_offset = plan.posted_offset + (plan.join == Join::kCluster) * 2 * pair_list;
     plan.row_numbers_offset = plan.closed_offset + (layout_.members > 1) * pair_list;
     plan.shared_bytes = plan.row_numbers_offset +
                         (plan.resident && work_.has_row_numbers ? 2 * real * plan.part_rows : 0);
@@ -229,13 +230,25 @@ SlabPlan plan_slabs(const SlabWork& work, const DeviceLimits& limits) {
   return held ? *held : Planner(work, limits, kStreamedTuning).streamed();
 }
 
+int64_t plan_walkers(const ColumnLayout& layout, const SlabPlan& plan, int resident_blocks) {
+  const int64_t slabs = layout.outer * plan.slabs;
+  const int64_t at_once = std::max(1, resident_blocks / plan.parts);
+  if (slabs > std::numeric_limits<int32_t>::max()) return slabs;
+  const int64_t waves = ceil_div<int64_t>(slabs, at_once * forced_or(forced.walk, kLongestWalk));
+  const int64_t walkers = std::min(slabs, waves * at_once);
+  // A narrower last slab keeps its own walkers.
+  if (layout.channels() % plan.slab_channels == 0) return walkers;
+  return std::max<int64_t>(walkers / plan.slabs, 1) * plan.slabs;
+}
+
 void force_slabs(int threads, int row_bytes, int block_kilobytes, int resident_kilobytes,
-                 int streamed_rows) {
+                 int streamed_rows, int walk) {
   forced.threads = std::min(threads, kSlabThreads);
   forced.row_bytes = row_bytes;
   forced.block_bytes = block_kilobytes << 10;
   forced.resident_bytes = resident_kilobytes << 10;
   forced.streamed_rows = streamed_rows;
+  forced.walk = walk;
 }
 
 }  // namespace jaxnorm::gpu

@@ -69,8 +69,11 @@ bool allows_vectors(const ColumnLayout& layout, int vector);
 
 SlabPlan plan_slabs(const SlabWork& work, const DeviceLimits& limits);
 
+// How many blocks or clusters share the slabs of a resident plan, if `resident_blocks` fit at once.
+int64_t plan_walkers(const ColumnLayout& layout, const SlabPlan& plan, int resident_blocks);
+
 // Overrides the tuning in later plans, for sweeps and tests. 0 leaves a choice to it.
 void force_slabs(int threads, int row_bytes, int block_kilobytes, int resident_kilobytes,
-                 int streamed_rows);
+                 int streamed_rows, int walk);
 
 }  // namespace jaxnorm::gpu
