@@ -35,9 +35,9 @@ _CHOICES = {
         "block-kb": [0, 24],
         "resident-kb": [0, 1, 200],
         "streamed-rows": [0, 16],
-        "slab-walk": [0],
+        "ahead-kb": [0],
     },
-    "force_folds": {"fold-team": [0, 64, 256], "fold-packs": [0, 8, 32, 64]},
+    "force_folds": {"fold-packs": [0, 16, 32, 64, 128]},
 }
 _ON_COLUMNS = ("group_norm", "instance_norm", "batch_norm", "layer_norm_axis_0")
 _FOLDS = ("cross_entropy", "var_mean")

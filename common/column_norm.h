@@ -56,10 +56,12 @@ struct ChannelOperands {
   ChannelOperands() = default;
 
   JAXNORM_INLINE ChannelOperands(const ColumnInput& in, int64_t outer, int64_t channel,
-                                 int64_t group)
-      : mean(in.mean.real_at<Real>(outer, group)),
-        correction(in.correction.real_at<Real>(outer, group)),
-        rstd(in.rstd.real_at<Real>(outer, group, 1)) {
+                                 int64_t group, bool has_stats = true) {
+    if (has_stats) {
+      mean = in.mean.real_at<Real>(outer, group);
+      correction = in.correction.real_at<Real>(outer, group);
+      rstd = in.rstd.real_at<Real>(outer, group, 1);
+    }
     if (in.is_inner()) return;
     scale = in.scale.load<Real>(outer, channel);
     bias = in.bias.load<Real>(outer, channel);
@@ -148,14 +150,9 @@ struct ColumnNormBackward {
     return {sums.g * scale, sums.g_normalised * scale};
   }
 
-  // dx = g * rstd + (x - mean) * rstd * slope + shift
   template <typename Real>
-  JAXNORM_INLINE NormGradientLine<Real> line_of(int64_t outer, int64_t group,
-                                                const ChannelLine<Real>& channel,
-                                                NormGradientSums<Real> sums) const {
-    const Real rstd = channel.rstd;
-    const Real per_value = 1 / static_cast<Real>(in.layout.per_channel() * in.layout.members);
-    NormGradientLine<Real> line(sums, rstd, per_value);
+  JAXNORM_INLINE void add_stats_cotangents(NormGradientLine<Real>& line, int64_t outer,
+                                           int64_t group, Real rstd, Real per_value) const {
     const auto at = [&](const Table& table) { return table.real_at<Real>(outer, group); };
     const Real of_variance = at(dvariance), of_mean = at(dmean);
     const Real of_stretch = at(dstretch), of_shift = at(dshift);
@@ -163,6 +160,15 @@ struct ColumnNormBackward {
     if (dmean) line.shift += per_value * of_mean;
     if (dstretch) line.slope += rstd * of_stretch;
     if (dshift) line.shift += rstd * of_shift;
+  }
+
+  // dx = g * rstd + (x - mean) * rstd * slope + shift
+  template <bool kWithStatsCotangents = true, typename Real>
+  JAXNORM_INLINE NormGradientLine<Real> line_of(int64_t outer, int64_t group,
+                                                const ChannelLine<Real>& channel,
+                                                NormGradientSums<Real> sums, Real per_value) const {
+    NormGradientLine<Real> line(sums, channel.rstd, per_value);
+    if (kWithStatsCotangents) add_stats_cotangents(line, outer, group, channel.rstd, per_value);
     line.shift += channel.shift * line.slope;
     return line;
   }

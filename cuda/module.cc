@@ -31,12 +31,10 @@ NB_MODULE(_cuda, module) {
              "resident_blocks"_a = 0);
   module.def("force_plan", &force_plan, "packs"_a = 0, "block_threads"_a = 0, "stages"_a = 0,
              "walk"_a = 0, "bursts"_a = 0);
-  module.def(
-      "force_folds", [](int largest_team, int packs) { forced_folds = {largest_team, packs}; },
-      "largest_team"_a = 0, "packs"_a = 0);
+  module.def("force_folds", [](int packs) { forced_fold_packs = packs; }, "packs"_a = 0);
   module.def("force_slabs", &force_slabs, "threads"_a = 0, "row_bytes"_a = 0,
              "block_kilobytes"_a = 0, "resident_kilobytes"_a = 0, "streamed_rows"_a = 0,
-             "walk"_a = 0);
+             "ahead_kilobytes"_a = 0);
 }
 
 }  // namespace jaxnorm::gpu

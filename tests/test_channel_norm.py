@@ -225,16 +225,9 @@ def test_the_plans_of_smaller_cards(cuda, limits):
 
 
 @both_layouts
-@each("dtype", [BF16, F32])
-@each("blocks", [3, 20])
-def test_a_block_takes_several_slabs_in_turn(cuda, layout, dtype, blocks):
-    cuda.library.cap_limits(resident_blocks=blocks)
-    check_channels(
-        cuda,
-        draw("group_norm", layout, (7, 8, 8, 640), dtype, 32, activation="silu", shortcut=True),
-        draw("group_norm", layout, (5, 32, 32, 320), dtype, 32, activation="gelu"),
-        draw("instance_norm", layout, (11, 8, 8, 104), dtype),  # Its last slab is narrower.
-    )
+def test_blocks_that_read_ahead(cuda, layout):
+    cuda.library.force_slabs(ahead_kilobytes=128)
+    check_channels(cuda, draw("group_norm", layout, (37, 8, 8, 640), BF16, 32, activation="silu"))
 
 
 @every_norm

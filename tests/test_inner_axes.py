@@ -33,16 +33,6 @@ def test_norms(backend, name, dtype):
     check_norms(backend, name, *(norm_over(shape, axis, dtype) for shape, axis in SHAPES))
 
 
-@each("dtype", [BF16, F32])
-def test_a_block_takes_several_slabs_in_turn(cuda, dtype):
-    cuda.library.cap_limits(resident_blocks=5)
-    shapes = [(3, 96, 512), (7, 20, 200), (3, 2000, 128)]
-    per_sample = Problem.draw(shapes[0], dtype, (3, 96, 1), (3, 96, 1), axis=1)
-    check_norms(cuda, "layer_norm", per_sample, *(norm_over(shape, 1, dtype) for shape in shapes))
-    for name in ("softmax", "log_softmax"):
-        check_softmax(cuda, name, *(Attention.draw(shape, dtype, axis=1) for shape in shapes))
-
-
 @norms
 @each("dtype", [BF16, F32])
 def test_options_of_norms(backend, name, dtype):

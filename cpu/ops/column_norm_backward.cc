@@ -19,6 +19,7 @@ void work_on(Slab<Real, 3>& slab, const ColumnNormBackward& norm) {
   Input<Real> input(in.x), cotangent(norm.dy), shortcuts(in.shortcut);
   Scratch<Real> pulled_back;
   PerChannel<Sums> sums;
+  const Real per_value = 1 / static_cast<Real>(in.layout.per_channel() * in.layout.members);
   const auto line_of = [&](int c) {
     return ChannelLine<Real>(in, {in, outer, slab.channel(c), slab.group(c)});
   };
@@ -28,7 +29,7 @@ void work_on(Slab<Real, 3>& slab, const ColumnNormBackward& norm) {
     const auto numbers = [&](int c) {
       const ChannelLine<Real> line = line_of(c);
       const auto dx = norm.line_of(outer, slab.group(c), line,
-                                   kPooling == kAdd || in.is_given() ? Sums{} : sums[c]);
+                                   kPooling == kAdd || in.is_given() ? Sums{} : sums[c], per_value);
       return std::array{line.mean, line.rstd, line.scale, line.bias, dx.slope, dx.shift};
     };
     slab.template sweep<kPooling>(numbers, [&](auto run) {

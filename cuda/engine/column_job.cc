@@ -25,6 +25,7 @@ void describe_rows(SlabLaunch& slabs, const ColumnJob& job, const SlabWork& work
   const ColumnLayout& layout = job.layout;
   slabs.channels = layout.channels();
   slabs.team_shift = std::countr_zero<uint32_t>(plan.channel_team);
+  slabs.group_count = Count<float>(layout.per_channel() * layout.members);
   slabs.terms_in_row = plan.planar ? plan.run / work.vector : plan.run;
   slabs.last_run = (layout.after - 1) % plan.run + 1;
   slabs.plane_stride = layout.row_length();
@@ -41,19 +42,6 @@ void describe_rows(SlabLaunch& slabs, const ColumnJob& job, const SlabWork& work
   slabs.by_row_lanes = Divisor(plan.row_lanes);
   slabs.by_run = Divisor(plan.run);
   slabs.by_members = Divisor(layout.members);
-  slabs.by_terms_in_row = Divisor(slabs.terms_in_row);
-}
-
-SlabWalk describe_walk(const SlabLaunch& slabs, int64_t walkers) {
-  const SlabPlan& plan = slabs.plan;
-  const int64_t slab_stride = plan.slab_channels * slabs.layout.after;
-  SlabWalk walk{};
-  walk.end = slabs.layout.outer;
-  walk.outers = walkers / plan.slabs;
-  walk.slabs = walkers % plan.slabs;
-  walk.distance = walk.outers * slabs.outer_stride + walk.slabs * slab_stride;
-  walk.wrapped_distance = walk.distance + slabs.outer_stride - plan.slabs * slab_stride;
-  return walk;
 }
 
 }  // namespace
@@ -93,6 +81,7 @@ void run_column_job(const ColumnJob& job, const ColumnKernels& kernels, SlabLaun
       .rereads = job.summarizes && job.applies,
       .has_row_numbers = job.has_row_numbers,
       .sums_rows = row_sums > 0,
+      .resident_threads = kernels.resident_threads,
       .max_parts = ChannelTable::parts_that_fit(layout, arithmetic, rest)};
   slabs = {};
   slabs.layout = layout;
@@ -103,15 +92,12 @@ void run_column_job(const ColumnJob& job, const ColumnKernels& kernels, SlabLaun
       place_sums(layout.outer, layout.before, job.row_sums, plan.slabs, workspace, places);
   std::copy_n(places, std::size(slabs.row_sums), slabs.row_sums);
 
-  LaunchShape shape{.blocks = layout.outer * plan.slabs * plan.parts,
-                    .threads = plan.threads,
-                    .shared_bytes = plan.shared_bytes,
-                    .cluster_blocks = plan.join == Join::kCluster ? plan.parts : 1};
-  if (plan.resident && work.vector > 1) {
-    const int64_t walkers = plan_walkers(layout, plan, resident_blocks(kernels.slabs, shape));
-    slabs.walk = describe_walk(slabs, walkers);
-    shape.blocks = walkers * plan.parts;
-  }
+  const LaunchShape shape{.blocks = layout.outer * plan.slabs * plan.parts,
+                          .threads = plan.threads,
+                          .shared_bytes = plan.shared_bytes,
+                          .cluster_blocks = plan.join == Join::kCluster ? plan.parts : 1};
+  const bool lean = kernels.lean && plan.resident && job.is_usual;
+  if (lean) slabs.read_ahead = plan_read_ahead(work, plan, limits);
   if (plan.join == Join::kWorkspace) {
     slabs.summaries = ChannelTable::in(workspace, layout, plan.parts, arithmetic);
     const int64_t members = kernels.merges_groups ? layout.members : 1;
@@ -125,7 +111,7 @@ void run_column_job(const ColumnJob& job, const ColumnKernels& kernels, SlabLaun
     if (!job.applies) return;
     slabs.has_summaries = true;
   }
-  launch(kernels.slabs, shape, argument, stream);
+  launch(lean ? kernels.lean : kernels.slabs, shape, argument, stream);
   if (sums.count > 0) sum_parts(sums, stream);
 }
 

@@ -3,6 +3,7 @@
 
 #include <span>
 
+#include "common/moments.h"
 #include "cuda/core/device.h"
 #include "cuda/core/divisor.h"
 #include "cuda/tuning/slab_plan.h"
@@ -17,7 +18,8 @@ struct ColumnJob {
   std::span<const Buffer> streams;  // Inputs of x's shape, as `row.read` numbers them. x is first.
   std::span<const Buffer> results;  // Outputs of x's shape.
   bool summarizes;
-  bool applies;  // Whether anything is done with the summaries, besides storing them.
+  bool applies;          // Whether anything is done with the summaries, besides storing them.
+  bool is_usual = true;  // Whether the lean kernel has its options.
   bool has_row_numbers = false;  // Whether it calls `slab.bring_near`.
   std::span<const Buffer> row_sums = {};
 
@@ -25,33 +27,24 @@ struct ColumnJob {
   int vector() const;
 };
 
-// From one of a block's slabs to its next.
-struct SlabWalk {
-  uint32_t end;  // Of the outer indices, or 0 if a block has one slab.
-  uint32_t outers;
-  int slabs;
-  int64_t distance;
-  int64_t wrapped_distance;  // When `slabs` leads into one more outer index.
-};
-
 // What the host tells a column kernel. A block is short-lived, so all that can be is worked out
 // here.
 struct SlabLaunch {
   ColumnLayout layout;
   SlabPlan plan;
-  SlabWalk walk;
   bool has_summaries;  // Under Join::kWorkspace: whether an earlier launch has merged them.
   ChannelTable summaries;
   int merge_team;
   Buffer streams[kMaxSlabStreams];
   int stream_offset[kMaxSlabStreams];  // In shared memory.
-  void* row_sums[2];                   // (outer, slabs, before)
+  ReadAhead read_ahead;
+  void* row_sums[2];  // (outer, slabs, before)
 
   bool parts_first;  // Whether neighbouring blocks are the parts of one slab.
-  Divisor by_outer, by_fastest, by_plane, by_lanes, by_row_lanes, by_run, by_members,
-      by_terms_in_row;
+  Divisor by_outer, by_fastest, by_plane, by_lanes, by_row_lanes, by_run, by_members;
   int channels;
   int team_shift;
+  Count<float> group_count{1};
   int terms_in_row;  // That a channel adds up.
   int last_run;      // The columns in a plane's last row.
   // In elements.
@@ -64,8 +57,10 @@ struct SlabLaunch {
 // An operation's compiled kernels.
 struct ColumnKernels {
   const void* slabs;
+  const void* lean;  // May be null.
   const void* merge;
-  bool merges_groups;  // Whether `merge` takes whole groups, or each channel apart.
+  bool merges_groups;    // Whether `merge` takes whole groups, or each channel apart.
+  int resident_threads;  // Of `slabs`, on one multiprocessor.
 };
 
 // `launch` is the part of the kernels' `argument` that is filled in here.

@@ -1,10 +1,13 @@
 // Turns an operation into the column engine's kernels.
 //
-// An operation is a template of its arrays' Types (pack.cuh) and its kVector, with
+// An operation is a template of its arrays' Types (pack.cuh), its kVector, and kLean, with
 //   Real, kStreams, Summary
-//   kResidentThreads       how many of its threads must fit a multiprocessor's registers
+//   kBlocks                how many of its blocks must fit a multiprocessor's registers
 //   problem                which may have close_channel or close_group (common/column_layout.h)
 //   operator()(slab)       its code (slab.cuh)
+//
+// A resident slab of 16-bit values takes longer to compute than to move, so a job that `is_usual`
+// gets a lean kernel, with few choices left to run time.
 #pragma once
 
 #include "cuda/engine/slab.cuh"
@@ -18,14 +21,12 @@ struct SlabArguments {
 };
 
 template <typename Op>
-__global__ void __launch_bounds__(sizeof(typename Op::Real) == 4 ? Op::kResidentThreads
-                                                                 : kSlabThreads,
-                                  1)
+__global__ void __launch_bounds__(kSlabThreads, sizeof(typename Op::Real) == 4 ? Op::kBlocks : 1)
     jaxnorm_columns(const __grid_constant__ SlabArguments<Op> arguments) {
   extern __shared__ uint4 shared[];
   Slab<Op> slab(arguments.launch, reinterpret_cast<char*>(shared));
-  do arguments.op(slab);
-  while (slab.next());
+  arguments.op(slab);
+  slab.leave();
 }
 
 // A team of threads for each channel or group.
@@ -56,25 +57,31 @@ __global__ void __launch_bounds__(kSlabThreads)
   table.merged<Summary>()[index] = summary;
 }
 
-template <template <typename, int> typename Op, typename Problem>
+template <template <typename, int, bool> typename Op, typename Problem>
 void run_columns(const Problem& problem, const ColumnJob& job, Workspace workspace, Stream stream) {
-  const auto run = [&]<typename Chosen>(Chosen op) {
+  const auto run = [&]<typename Types, int kVector> {
     // The variants of one arithmetic have the same arguments, and share the merging kernel.
-    using Merging = Op<AnyType<typename Chosen::Real>, 1>;
+    using Chosen = Op<Types, kVector, false>;
+    using Merging = Op<AnyType<typename Types::Real>, 1, false>;
     static_assert(sizeof(Merging) == sizeof(Chosen));
-    SlabArguments<Chosen> arguments{{}, op};
-    const ColumnKernels kernels{reinterpret_cast<const void*>(jaxnorm_columns<Chosen>),
-                                reinterpret_cast<const void*>(jaxnorm_merge_parts<Merging>),
-                                !ClosesChannels<Problem, typename Chosen::Summary>};
+    SlabArguments<Chosen> arguments{{}, {problem}};
+    ColumnKernels kernels{.slabs = reinterpret_cast<const void*>(jaxnorm_columns<Chosen>),
+                          .lean = nullptr,
+                          .merge = reinterpret_cast<const void*>(jaxnorm_merge_parts<Merging>),
+                          .merges_groups = !ClosesChannels<Problem, typename Chosen::Summary>,
+                          .resident_threads = Chosen::kBlocks * kSlabThreads};
+    if constexpr (Types::kUniform)
+      kernels.lean = reinterpret_cast<const void*>(jaxnorm_columns<Op<Types, kVector, true>>);
     run_column_job(job, kernels, arguments.launch, &arguments, workspace, stream);
   };
   const Dtype dtype = job.streams[0].dtype;
   const int vector = job.vector();
-  if (vector == 8 && dtype == Dtype::kBfloat16) return run(Op<OneType<Bfloat16>, 8>{problem});
-  if (vector == 8) return run(Op<OneType<Float16>, 8>{problem});
-  if (vector == 4) return run(Op<AnyType<float>, 4>{problem});
-  if (dtype != Dtype::kFloat64) return run(Op<AnyType<float>, 1>{problem});
-  run(Op<AnyType<double>, 1>{problem});
+  if (vector == 8 && dtype == Dtype::kBfloat16)
+    return run.template operator()<OneType<Bfloat16>, 8>();
+  if (vector == 8) return run.template operator()<OneType<Float16>, 8>();
+  if (vector == 4) return run.template operator()<AnyType<float>, 4>();
+  if (dtype != Dtype::kFloat64) return run.template operator()<AnyType<float>, 1>();
+  run.template operator()<AnyType<double>, 1>();
 }
 
 }  // namespace jaxnorm::gpu

@@ -139,10 +139,10 @@ __global__ void jaxnorm_finish_fold(const __grid_constant__ FoldArguments<Op> ar
 }
 
 template <typename Op>
-void run_fold(const Op& op, Buffer x, int64_t rows, int64_t width, Workspace workspace,
-              Stream stream) {
+void run_fold(const Op& op, Buffer x, int64_t rows, int64_t width, int thread_packs,
+              Workspace workspace, Stream stream) {
   using Summary = typename Op::Summary;
-  const FoldPlan plan = plan_fold(width);
+  const FoldPlan plan = plan_fold(width, thread_packs);
   const int64_t blocks = ceil_div<int64_t>(rows * plan.chunks * plan.team, plan.threads);
   FoldArguments<Op> arguments{op, x, rows, width, plan, nullptr};
   if (plan.chunks > 1) {

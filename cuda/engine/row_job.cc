@@ -97,9 +97,9 @@ void run_row_job(const RowJob& job, const RowKernels& kernels, WalkPlan& plan, c
   if (tiling.join == Join::kWorkspace) {
     plan.summaries = SummaryTable::in(workspace, layout.rows(), tiling.tiles, job.arithmetic);
   }
-  const RowSchedule schedule =
-      plan_schedule(layout, tiling, job.tuning, resident_blocks(kernel, shape),
-                    parts_that_fit(layout, job.sums, workspace), elements_ahead(work, limits));
+  const RowSchedule schedule = plan_schedule(
+      layout, tiling, job.tuning, resident_blocks(kernel, shape),
+      parts_that_fit(layout, job.sums, workspace), read_ahead_bytes(limits) / work.stream_bytes);
   shape.blocks = schedule.blocks;
   plan.streams = lay_out_streams(job, tiling, limits.warp_size, schedule.keeps_phase);
   assign_rows(plan, schedule);

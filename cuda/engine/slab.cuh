@@ -8,23 +8,23 @@
 //     return /* the channel's summary, from */ slab.pool(terms);
 //   })) return;
 //   auto numbers = slab.spread([&] { return /* the channel's numbers */; });
-//   slab.finish_rows([&](auto row) { row.write(result, values); });
+//   slab.for_rows([&](auto row) { row.write(result, values); });
 //
-// and is the same code whether a group is held by a block, by a cluster, or not at all. A block
-// that holds its slabs takes several in turn, so that one arrives while the last is being written.
+// and is the same code whether a group is held by a block, by a cluster, or not at all.
 #pragma once
 
 #include <array>
 
 #include "cuda/core/cluster.cuh"
 #include "cuda/core/team.cuh"
+#include "cuda/engine/row_sums.cuh"
 #include "cuda/engine/slab_rows.cuh"
 
 namespace jaxnorm::gpu {
 
 template <typename Op>
 class Slab {
-  using Rows = SlabRows<typename Op::Types, Op::kVector, Op::kStreams>;
+  using Rows = SlabRows<typename Op::Types, Op::kVector, Op::kStreams, Op::kLean>;
 
  public:
   using Real = typename Op::Real;
@@ -35,26 +35,20 @@ class Slab {
       : launch_(launch),
         plan_(launch.plan),
         shared_(shared),
-        place_(launch),
-        rows_(launch, place_, shared, sums_rows()) {}
-
-  // Goes on to the block's next slab, if it has one.
-  JAXNORM_DEVICE bool next() {
-    const SlabPlace::Step step = place_.step(launch_);
-    if (step.exists) {
-      place_.take(step, plan_);
-      rows_.move(step.distance);
-    } else if (plan_.join == Join::kCluster) {
-      meet_cluster();  // No block may leave while another reads what it posted.
-    }
-    return step.exists;
+        place_(launch, !Op::kLean && launch.has_summaries),
+        rows_(launch, place_, shared, sums_rows()) {
+    if (Op::kLean && threadIdx.x == blockDim.x - 1) read_ahead();
   }
 
-  JAXNORM_DEVICE bool is_resident() const { return plan_.resident; }
+  // No block may leave while another reads what it posted.
+  JAXNORM_DEVICE void leave() const {
+    if (plan_.join == Join::kCluster) meet_cluster();
+  }
+
   // False for the launch that follows a merge.
-  JAXNORM_DEVICE bool measures() const { return !launch_.has_summaries; }
+  JAXNORM_DEVICE bool measures() const { return Op::kLean || !launch_.has_summaries; }
   // Whether this launch sees whole groups.
-  JAXNORM_DEVICE bool has_groups() const { return plan_.join != Join::kWorkspace; }
+  JAXNORM_DEVICE bool has_groups() const { return Op::kLean || plan_.join != Join::kWorkspace; }
   JAXNORM_DEVICE int64_t outer() const { return place_.outer; }
 
   // True for whole warps. A team beyond the last channel repeats that one's work, and stores
@@ -66,6 +60,11 @@ class Slab {
   JAXNORM_DEVICE uint32_t group() const { return channel() / launch_.by_members; }
   JAXNORM_DEVICE bool leads_group() const {
     return leads_channel() && place_.part == 0 && channel() % launch_.by_members == 0;
+  }
+
+  JAXNORM_DEVICE Count<Real> group_count() const {
+    if constexpr (sizeof(Real) == 4) return launch_.group_count;
+    return Count<Real>(launch_.layout.per_channel() * launch_.layout.members);
   }
 
   // How many values each channel has in this part.
@@ -86,22 +85,11 @@ class Slab {
     rows_.for_each(body);
   }
 
-  // The last pass over a slab. Each row that it has done with makes room for the next slab's.
-  template <typename Body>
-  JAXNORM_DEVICE void finish_rows(Body body) {
-    const SlabPlace::Step step = place_.step(launch_);
-    rows_.for_each([&, refills = step.exists && rows_.is_live()](auto row) {
-      body(row);
-      if constexpr (kVector > 1) row.refill_if(refills, step.distance);
-    });
-  }
-
   // Points two lists of a number for each row at copies in shared memory, if the slab is resident.
   // The job must have `has_row_numbers`. A list may be null.
   JAXNORM_DEVICE void bring_near(const Real* (&lists)[2]) const {
-    if (!plan_.resident) return;
+    if (!Op::kLean && !plan_.resident) return;
     Real* const near = area<Real>(plan_.row_numbers_offset);
-    __syncthreads();
 #pragma unroll 1
     for (int row = threadIdx.x; row < place_.rows; row += plan_.threads) {
       Real numbers[2];
@@ -157,14 +145,15 @@ class Slab {
       return lists +
              (plan_.planar ? column : column % kVector * plan_.term_pitch + column / kVector);
     };
-    if (in_row == 1)
-      return merge_in_team<Terms>(
-          plan_.row_lanes, [&, list = list_of(own())](int row) { return list[row * plan_.lanes]; });
-    return merge_in_team<Terms>(in_row * plan_.row_lanes, [&](uint32_t index) {
-      return list_of(own() * in_row +
-                     index %
-                         launch_.by_terms_in_row)[index / launch_.by_terms_in_row * plan_.lanes];
-    });
+    Terms total{};
+    if (in_row == 1) {
+      add_share(total, list_of(own()), plan_.lanes, plan_.row_lanes);
+    } else {
+#pragma unroll 1
+      for (int column = rank_in_team(); column < in_row; column += plan_.channel_team)
+        add(total, list_of(own() * in_row + column), plan_.lanes, plan_.row_lanes);
+    }
+    return merge_lanes(total, plan_.channel_team);
   }
 
   // From a channel's terms in this part to those of its whole group, if this launch `has_groups`.
@@ -178,9 +167,7 @@ class Slab {
       Terms* const posted = area<Terms>(plan_.posted_offset) + side_ + own();
       if (leads_channel()) *posted = terms;
       meet_cluster();
-      if (has_channel())
-        terms = merge_in_team<Terms, 8>(plan_.parts,
-                                        [&](int part) { return *in_cluster_block(posted, part); });
+      if (has_channel()) terms = merge_parts(posted);
     }
     if (has_channel()) terms = close(terms, leads_channel() && place_.part == 0);
     if (launch_.layout.members == 1) return terms;
@@ -223,24 +210,8 @@ class Slab {
   }
 
   JAXNORM_DEVICE bool sums_rows() const { return launch_.row_sums[0] || launch_.row_sums[1]; }
-
-  // Gives `store(row, first, second)`, which adds up two terms along a row and stores this slab's
-  // part of each sum that is wanted.
   JAXNORM_DEVICE auto row_sums() const {
-    const int lanes = plan_.lanes, lane = threadIdx.x & (lanes - 1);
-    const int64_t start = (outer() * plan_.slabs + place_.slab) * launch_.layout.before;
-    // Even lanes take the first sum, odd lanes the second.
-    Real* const sums =
-        lane < 2 ? static_cast<Real*>(lane ? launch_.row_sums[1] : launch_.row_sums[0]) : nullptr;
-    return [=, odd = lane % 2 != 0, is_live = rows_.is_live()](int row, Real first, Real second) {
-      if (!is_live) first = second = 0;
-      Real sum = (odd ? second : first) + shuffle_xor_among(odd ? first : second, 1, lanes);
-#pragma unroll
-      for (int distance = 2; distance < kWarpSize; distance *= 2) {
-        if (distance < lanes) sum += shuffle_xor_among(sum, distance, lanes);
-      }
-      if (sums) store_global(sums + start + row, sum);
-    };
+    return RowSums<Real, Op::kLean>(launch_, place_, rows_.is_live(), shared_);
   }
 
  private:
@@ -254,19 +225,49 @@ class Slab {
   }
   JAXNORM_DEVICE bool leads_channel() const { return threadIdx.x == own() * plan_.channel_team; }
 
-  // All of the team's lanes get the result.
-  template <typename Terms, int kTogether = 4, typename Get>
-  JAXNORM_DEVICE Terms merge_in_team(int count, Get get) const {
+  JAXNORM_DEVICE int rank_in_team() const { return threadIdx.x & (plan_.channel_team - 1); }
+
+  JAXNORM_DEVICE void read_ahead() const {
+    const ReadAhead& ahead = launch_.read_ahead;
+    if (blockIdx.x >= ahead.blocks) return;
+    const uint64_t offset = ahead.lead_bytes + uint64_t{blockIdx.x} * ahead.piece_bytes;
+    unrolled<Op::kStreams>([&](int stream) {
+      prefetch_run(launch_.streams[stream].as<char>() + offset, ahead.piece_bytes);
+    });
+  }
+
+  template <typename Terms, typename Stored>
+  JAXNORM_DEVICE static void add(Terms& total, const Stored* term, int stride, int count) {
+#pragma unroll 4
+    for (int k = 0; k < count; ++k, term += stride) total = merge(total, Terms(*term));
+  }
+
+  // Only this lane's share of the team's terms.
+  template <typename Terms, typename Stored>
+  JAXNORM_DEVICE void add_share(Terms& total, const Stored* first, int stride, int count) const {
+    const int rank = rank_in_team(), shift = launch_.team_shift;
+    add(total, first + rank * stride, stride << shift,
+        (count - rank + plan_.channel_team - 1) >> shift);
+  }
+
+  // Another block's memory is far away, so several of its loads must overlap.
+  template <typename Terms>
+  JAXNORM_DEVICE Terms merge_parts(const Terms* posted) const {
     const int team = plan_.channel_team;
     Terms total{};
-    // Not left to the compiler's unrolling, which would start by dividing by `team`.
-#pragma unroll 1
-    for (int first = threadIdx.x & (team - 1); first < count; first += kTogether * team) {
+    const auto take = [&]<int kTogether>(int first) {
       Terms terms[kTogether] = {};
       unrolled<kTogether>([&](int k) {
-        if (first + k * team < count) terms[k] = get(first + k * team);
+        if (first + k * team < plan_.parts) terms[k] = *in_cluster_block(posted, first + k * team);
       });
       unrolled<kTogether>([&](int k) { total = merge(total, terms[k]); });
+    };
+    if (plan_.parts <= 2 * team) {
+      take.template operator()<2>(rank_in_team());
+    } else {
+#pragma unroll 1
+      for (int first = rank_in_team(); first < plan_.parts; first += 8 * team)
+        take.template operator()<8>(first);
     }
     return merge_lanes(total, team);
   }
@@ -274,14 +275,15 @@ class Slab {
   // `of_channel` points into a list, at this team's channel.
   template <typename Terms>
   JAXNORM_DEVICE Terms merge_members(const Terms* of_channel) const {
-    const Terms* first = of_channel - channel() % launch_.by_members;
-    return merge_in_team<Terms>(launch_.layout.members, [&](int member) { return first[member]; });
+    Terms total{};
+    add_share(total, of_channel - channel() % launch_.by_members, 1, launch_.layout.members);
+    return merge_lanes(total, plan_.channel_team);
   }
 
   const SlabLaunch& launch_;
   const SlabPlan& plan_;
   char* const shared_;
-  SlabPlace place_;
+  const SlabPlace place_;
   Rows rows_;
   int side_ = 0;
 };

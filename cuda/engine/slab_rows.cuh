@@ -30,10 +30,10 @@ struct SlabPlace {
   int rows;
   int64_t offset;  // Of its first value.
 
-  JAXNORM_DEVICE explicit SlabPlace(const SlabLaunch& launch) {
+  // A second reading goes `backwards`, to start with what the first left in L2.
+  JAXNORM_DEVICE SlabPlace(const SlabLaunch& launch, bool backwards) {
     const SlabPlan& plan = launch.plan;
-    // A second reading starts with what the first left in L2.
-    const uint32_t block = launch.has_summaries ? gridDim.x - 1 - blockIdx.x : blockIdx.x;
+    const uint32_t block = backwards ? gridDim.x - 1 - blockIdx.x : blockIdx.x;
     const uint32_t in_outer = block % launch.by_outer;
     const int fast = in_outer % launch.by_fastest, slow = in_outer / launch.by_fastest;
     outer = block / launch.by_outer;
@@ -47,36 +47,13 @@ struct SlabPlace {
              first_channel * launch.layout.after + first_row * launch.row_stride;
   }
 
-  // The way to the block's next slab, which has as many channels, and in which it has the same
-  // part.
-  struct Step {
-    bool exists;
-    uint32_t outer;
-    int slab;
-    int64_t distance;
-  };
-
-  JAXNORM_DEVICE Step step(const SlabLaunch& launch) const {
-    const SlabWalk& walk = launch.walk;
-    const bool wraps = slab + walk.slabs >= launch.plan.slabs;
-    const uint32_t next = outer + walk.outers + wraps;
-    return {next < walk.end, next, slab + walk.slabs - (wraps ? launch.plan.slabs : 0),
-            wraps ? walk.wrapped_distance : walk.distance};
-  }
-
-  JAXNORM_DEVICE void take(const Step& step, const SlabPlan& plan) {
-    outer = step.outer;
-    slab = step.slab;
-    first_channel = slab * plan.slab_channels;
-    offset += step.distance;
-  }
-
   JAXNORM_DEVICE bool has_last_row(const SlabPlan& plan) const {
     return first_row + rows == plan.rows;
   }
 };
 
-template <typename Types, int kVector, int kStreams>
+// With kLean, the rows are resident and every stream is present.
+template <typename Types, int kVector, int kStreams, bool kLean>
 class SlabRows {
   using Real = typename Types::Real;
   // A vector as it is stored, or a single element that has been widened.
@@ -108,11 +85,19 @@ class SlabRows {
       return values;
     }
 
-    // Changes what a later pass reads, if the rows are resident.
+    // Changes what a later pass reads.
     JAXNORM_DEVICE void replace(int stream, const Held& values) const {
-      static_assert(Types::kUniform);
+      static_assert(kLean);
       Types::with({},
                   [&]<typename T>(T) { *rows_.in_stream(slot_, stream) = narrowed<T>(values); });
+    }
+
+    // Puts something small in the place of the first stream's values.
+    template <typename T>
+    JAXNORM_DEVICE void leave(T value) const {
+      static_assert(kLean && sizeof(T) <= sizeof(Slot));
+      compiler_fence();  // The place was read as another type.
+      *reinterpret_cast<T*>(slot_) = value;
     }
 
     JAXNORM_DEVICE void write(const Buffer& result, const Held& values) const {
@@ -123,18 +108,6 @@ class SlabRows {
         } else if (rows_.is_live_) {
           *target = narrow<T>(values[0]);
         }
-      });
-    }
-
-    // Gives this row's place to the one that lies `distance` further on.
-    JAXNORM_DEVICE void refill_if(bool wanted, int64_t distance) const {
-      unrolled<kStreams>([&](int stream) {
-        const Buffer& buffer = rows_.launch_.streams[stream];
-        if (!wanted || (stream > 0 && !buffer)) return;
-        Types::with(buffer.dtype, [&]<typename T>(T) {
-          copy_async(reinterpret_cast<Bits<T>*>(rows_.in_stream(slot_, stream)),
-                     reinterpret_cast<const Bits<T>*>(buffer.as<T>() + distance + offset_));
-        });
       });
     }
 
@@ -164,12 +137,6 @@ class SlabRows {
     fetch(slots_, start_, count_);
   }
 
-  // To the slab that `refill_if` has asked for.
-  JAXNORM_DEVICE void move(int64_t distance) {
-    start_ += distance;
-    commit_copies();
-  }
-
   JAXNORM_DEVICE bool is_live() const { return is_live_; }
   // Where the thread's columns are in a list of numbers.
   JAXNORM_DEVICE int number_index() const { return number_index_; }
@@ -177,21 +144,30 @@ class SlabRows {
   template <typename Body>
   JAXNORM_DEVICE void for_each(Body body) {
     const SlabPlan& plan = launch_.plan;
-    if (is_spent_) fetch(slots_, start_, count_);
-    is_spent_ = !plan.resident;
     int64_t offset = start_;
-    int index = first_row_, stage = 0;
-    for (int left = count_; left > 0; left -= plan.chunk_rows) {
-      Slot* slot = slots_ + stage;
-      stage = plan.chunk_rows * plan.threads - stage;
-      fetch(slots_ + stage, offset + plan.chunk_rows * launch_.walk_stride, left - plan.chunk_rows);
-      wait_for_copies<1>();
+    int index = first_row_;
+    const auto visit = [&](Slot* slot, int rows) {
 #pragma unroll 1
-      for (int rows = lesser(left, plan.chunk_rows); rows > 0; --rows) {
+      for (; rows > 0; --rows) {
         body(Row(*this, slot, offset, index));
         offset += launch_.walk_stride;
         slot += plan.threads;
         index += plan.row_lanes;
+      }
+    };
+    if constexpr (kLean) {
+      wait_for_copies<0>();
+      visit(slots_, count_);
+    } else {
+      if (is_spent_) fetch(slots_, start_, count_);
+      is_spent_ = !plan.resident;
+      for (int left = count_, stage = 0; left > 0; left -= plan.chunk_rows) {
+        Slot* const slot = slots_ + stage;
+        stage = plan.chunk_rows * plan.threads - stage;
+        fetch(slots_ + stage, offset + plan.chunk_rows * launch_.walk_stride,
+              left - plan.chunk_rows);
+        wait_for_copies<1>();
+        visit(slot, lesser(left, plan.chunk_rows));
       }
     }
   }
@@ -235,7 +211,7 @@ class SlabRows {
     const int rows = is_live_ ? lesser(left, launch_.plan.chunk_rows) : 0;
     unrolled<kStreams>([&](int stream) {
       const Buffer& buffer = launch_.streams[stream];
-      if (rows <= 0 || (stream > 0 && !buffer)) return;
+      if (rows <= 0 || (!kLean && stream > 0 && !buffer)) return;
       Types::with(buffer.dtype, [&]<typename T>(T) {
         Slot* slot = in_stream(first_slot, stream);
         const T* source = buffer.as<T>() + offset;

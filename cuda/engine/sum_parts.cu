@@ -10,6 +10,8 @@ constexpr int kThreads = 512;
 constexpr int kLoadsInFlight = 8;
 // and a column is shared among up to this many threads, which still read whole sectors.
 constexpr int kMaxSlices = 64;
+// Thousands of parts need more threads than that, at the price of sectors read in part.
+constexpr int kMaxNarrowSlices = 256;
 
 struct Arguments {
   PartialSums sums;
@@ -55,6 +57,7 @@ __global__ void __launch_bounds__(kThreads)
 void sum_parts(const PartialSums& sums, Stream stream) {
   int slices = 1;
   while (slices < kMaxSlices && slices * kLoadsInFlight < sums.parts) slices *= 2;
+  while (slices < kMaxNarrowSlices && 4 * slices * kLoadsInFlight < sums.parts) slices *= 2;
   const int columns = kThreads / slices;
   const int64_t blocks_in_row = ceil_div<int64_t>(sums.width, columns);
   const Arguments arguments{sums, columns, static_cast<uint32_t>(blocks_in_row)};

@@ -6,7 +6,7 @@
 namespace jaxnorm::gpu {
 namespace {
 
-template <typename StoredTypes, int kColumns, bool kInner>
+template <typename StoredTypes, int kColumns, bool kIsLean, bool kInner>
 struct ColumnNormBackwardOp {
   using Types = StoredTypes;
   using Real = typename Types::Real;
@@ -14,11 +14,12 @@ struct ColumnNormBackwardOp {
   using Held = PerColumn<Real, kColumns>;
   using Identity = typename Activations<Math<Real>>::Identity;
   enum { kX, kDy, kShortcut };
-  static constexpr int kStreams = kInner ? 2 : 3, kVector = kColumns,
-                       kResidentThreads = kColumns == 8 ? 512 : 768;
+  static constexpr bool kLean = kIsLean;
+  static constexpr int kStreams = kInner || kLean ? 2 : 3, kVector = kColumns,
+                       kBlocks = kColumns == 8 ? 2 : 3;
   // A resident slab can keep dz in dy's place, and pull back through the activation only once.
   // bfloat16 can afford that rounding, and has float32's range.
-  static constexpr bool kMayKeepDz = !kInner && std::is_same_v<Types, OneType<Bfloat16>>;
+  static constexpr bool kKeepsDz = kLean && !kInner && std::is_same_v<Types, OneType<Bfloat16>>;
   enum { kMean, kRstd, kScale, kBias };
   enum { kSlope, kShift };
 
@@ -54,15 +55,14 @@ struct ColumnNormBackwardOp {
     });
     const auto spread_line = [&](Summary sums) {
       return slab.spread([&] {
-        const NormGradientLine<Real> line =
-            problem.line_of(slab.outer(), slab.group(), channel, sums);
+        const NormGradientLine<Real> line = problem.line_of<!kLean>(
+            slab.outer(), slab.group(), channel, sums, slab.group_count().reciprocal);
         return std::array{line.slope, line.shift};
       });
     };
-    const bool keeps_dz = kMayKeepDz && slab.is_resident() && problem.dy;
 
     const auto terms_of = [&]<typename Function>(auto row, Function function) {
-      Terms terms{row.read(kX), problem.dy ? row.read(kDy) : Held{},
+      Terms terms{row.read(kX), kLean || problem.dy ? row.read(kDy) : Held{},
                   kInner ? affine.scale(row.index()) : 1};
       unrolled<kVector>([&](int e) {
         terms.centred[e] = (terms.centred[e] - numbers[kMean][e]) * numbers[kRstd][e];
@@ -75,7 +75,7 @@ struct ColumnNormBackwardOp {
         if (kInner) {
           const Real bias = affine.bias(row.index());
           unrolled<kVector>([&](int e) { z[e] = fma(z[e], terms.row_scale, bias); });
-        } else {
+        } else if (!kLean) {
           rarely(bool{in.shortcut}, [&] {
             const Held shortcut = row.read(kShortcut);
             unrolled<kVector>([&](int e) { z[e] += shortcut[e]; });
@@ -86,9 +86,9 @@ struct ColumnNormBackwardOp {
       return terms;
     };
     const auto write = [&](auto row, Terms terms, const PerColumn<Held, 2>& line) {
-      if (!kInner && __builtin_expect(bool{problem.dshortcut}, false))
+      if (!kInner && !kLean && __builtin_expect(bool{problem.dshortcut}, false))
         row.write(problem.dshortcut, terms.dz);
-      if (!problem.dx) return;
+      if (!kLean && !problem.dx) return;
       unrolled<kVector>([&](int e) {
         const Real factor = numbers[kRstd][e] * (kInner ? terms.row_scale : numbers[kScale][e]);
         const Real rest = fma(terms.centred[e], line[kSlope][e], line[kShift][e]);
@@ -98,18 +98,17 @@ struct ColumnNormBackwardOp {
     };
 
     Summary sums;
-    if (kInner || problem.summarizes()) {
+    if (kInner || kLean || problem.summarizes()) {
       const auto of_part = [&] {
         // With given statistics, nothing has to wait for the sums.
-        const bool writes = !kInner && in.is_given() && (problem.dx || problem.dshortcut);
+        const bool writes = !kInner && !kLean && in.is_given() && (problem.dx || problem.dshortcut);
         const PerColumn<Held, 2> line = writes ? spread_line({}) : PerColumn<Held, 2>{};
         PerColumn<Summary, kVector> each{};
         Activations<Math<Real>>::with(in.activation, [&]<typename Function>(Function function) {
           slab.for_rows([&](auto row) {
             const Terms terms = terms_of(row, function);
-            if constexpr (kMayKeepDz && !std::is_same_v<Function, Identity>) {
-              if (keeps_dz) row.replace(kDy, terms.dz);
-            }
+            if constexpr (kKeepsDz && !std::is_same_v<Function, Identity>)
+              row.replace(kDy, terms.dz);
             unrolled<kVector>([&](int e) {
               const Real g = terms.dz[e] * terms.row_scale;
               each[e] = {each[e].g + g, fma(g, terms.centred[e], each[e].g_normalised)};
@@ -121,13 +120,13 @@ struct ColumnNormBackwardOp {
         return Summary{pooled.g, fma(channel.shift, pooled.g, pooled.g_normalised)};
       };
       if (!slab.summarize(WithScale{problem, channel.scale}, sums, of_part)) return;
-      if (!problem.applies()) return;
+      if (!kLean && !problem.applies()) return;
     }
 
     const PerColumn<Held, 2> line = spread_line(sums);
-    const auto store_row_sums = slab.row_sums();
-    Activations<Math<Real>>::with(keeps_dz ? Activation::kNone : in.activation, [&](auto function) {
-      slab.finish_rows([&](auto row) {
+    const auto row_sums = slab.row_sums();
+    Activations<Math<Real>>::with(kKeepsDz ? Activation::kNone : in.activation, [&](auto function) {
+      slab.for_rows([&](auto row) {
         const Terms terms = terms_of(row, function);
         if (kInner && slab.sums_rows()) {
           Real dscale = 0, dbias = 0;
@@ -135,18 +134,19 @@ struct ColumnNormBackwardOp {
             dscale = fma(terms.dz[e], terms.centred[e] + numbers[kBias][e], dscale);
             dbias += terms.dz[e];
           });
-          store_row_sums(row.index(), dscale, dbias);
+          row_sums.add(row, dscale, dbias);
         }
         write(row, terms, line);
       });
     });
+    if (kInner && slab.sums_rows()) row_sums.finish();
   }
 };
 
-template <typename Types, int kColumns>
-using ByChannel = ColumnNormBackwardOp<Types, kColumns, false>;
-template <typename Types, int kColumns>
-using ByRow = ColumnNormBackwardOp<Types, kColumns, true>;
+template <typename Types, int kColumns, bool kLean>
+using ByChannel = ColumnNormBackwardOp<Types, kColumns, kLean, false>;
+template <typename Types, int kColumns, bool kLean>
+using ByRow = ColumnNormBackwardOp<Types, kColumns, kLean, true>;
 
 }  // namespace
 
@@ -159,6 +159,8 @@ void run(const ColumnNormBackward& norm, Workspace workspace, Stream stream) {
                       .results = results,
                       .summarizes = norm.summarizes(),
                       .applies = norm.applies(),
+                      .is_usual = norm.dy && norm.dx && !norm.in.shortcut && !norm.dshortcut &&
+                                  !norm.dmean && !norm.dvariance,
                       .has_row_numbers = norm.in.is_inner(),
                       .row_sums = {row_sums, norm.in.is_inner() ? 2u : 0u}};
   norm.in.is_inner() ? run_columns<ByRow>(norm, job, workspace, stream)

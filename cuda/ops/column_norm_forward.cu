@@ -8,24 +8,25 @@
 namespace jaxnorm::gpu {
 namespace {
 
-template <typename StoredTypes, int kColumns, bool kInner>
+template <typename StoredTypes, int kColumns, bool kIsLean, bool kInner>
 struct ColumnNormForwardOp {
   using Types = StoredTypes;
   using Real = typename Types::Real;
   using Summary = Moments<Real>;
   using Search = MomentsSearch<Real>;
   enum { kX, kShortcut };
-  static constexpr int kStreams = kInner ? 1 : 2, kVector = kColumns,
-                       kResidentThreads = kColumns == 8 ? 640 : 768;
+  static constexpr bool kLean = kIsLean;
+  static constexpr int kStreams = kInner || kLean ? 1 : 2, kVector = kColumns, kBlocks = 3;
 
   ColumnNormForward problem;
 
   template <typename Slab>
   JAXNORM_DEVICE void operator()(Slab& slab) const {
     const ColumnInput& in = problem.in;
-    const bool given = !kInner && in.is_given();
+    const bool given = !kInner && !kLean && in.is_given();
     ChannelOperands<Real> operands;
-    if (!kInner && slab.has_channel()) operands = {in, slab.outer(), slab.channel(), slab.group()};
+    if (!kInner && slab.has_channel())
+      operands = {in, slab.outer(), slab.channel(), slab.group(), given};
     const RowAffine<Real, kInner> affine(in, slab);
 
     Summary moments;
@@ -35,7 +36,7 @@ struct ColumnNormForwardOp {
       if (slab.has_groups() && slab.leads_group())
         problem.close_group(slab.outer(), slab.group(), moments);
     }
-    if (!problem.y) return;
+    if (!kLean && !problem.y) return;
 
     const auto numbers = slab.spread([&] {
       if (!given) operands.set_stats(moments, problem.epsilon);
@@ -43,14 +44,14 @@ struct ColumnNormForwardOp {
       return std::array{line.mean, line.rstd * line.scale, line.bias};
     });
     Activations<Math<Real>>::with(in.activation, [&](auto function) {
-      slab.finish_rows([&](auto row) {
+      slab.for_rows([&](auto row) {
         auto z = row.read(kX);
         unrolled<kVector>(
             [&](int e) { z[e] = fma(z[e] - numbers[0][e], numbers[1][e], numbers[2][e]); });
         if (kInner) {
           const Real scale = affine.scale(row.index()), bias = affine.bias(row.index());
           unrolled<kVector>([&](int e) { z[e] = fma(z[e], scale, bias); });
-        } else {
+        } else if (!kLean) {
           rarely(bool{in.shortcut}, [&] {
             const auto shortcut = row.read(kShortcut);
             unrolled<kVector>([&](int e) { z[e] += shortcut[e]; });
@@ -92,7 +93,7 @@ struct ColumnNormForwardOp {
       if (whole) sums = slab.join(sums, [](auto of_channel, bool) { return of_channel; });
       bool settled = true;
       if (slab.has_channel()) {
-        const Count<Real> count(whole ? in.layout.per_channel() * in.layout.members : slab.count());
+        const Count<Real> count = whole ? slab.group_count() : Count<Real>(slab.count());
         settled = search.take(sums, count, in.centered());
       }
       if (__syncthreads_and(settled)) break;
@@ -113,10 +114,10 @@ struct ColumnNormForwardOp {
   }
 };
 
-template <typename Types, int kColumns>
-using ByChannel = ColumnNormForwardOp<Types, kColumns, false>;
-template <typename Types, int kColumns>
-using ByRow = ColumnNormForwardOp<Types, kColumns, true>;
+template <typename Types, int kColumns, bool kLean>
+using ByChannel = ColumnNormForwardOp<Types, kColumns, kLean, false>;
+template <typename Types, int kColumns, bool kLean>
+using ByRow = ColumnNormForwardOp<Types, kColumns, kLean, true>;
 
 // The moments alone, of groups whose values are neighbours.
 template <typename StoredTypes>
@@ -160,7 +161,8 @@ void run(const ColumnNormForward& norm, Workspace workspace, Stream stream) {
   if (in.kind == ColumnNorm::kGroups && !norm.y && layout.before == 1) {
     const auto fold = [&]<typename Types>(Types) {
       run_fold(MomentsOp<Types>{norm}, in.x, layout.outer * layout.groups,
-               layout.members * layout.after, workspace, stream);
+               layout.members * layout.after, fold_packs_for(layout.elements(), current_limits()),
+               workspace, stream);
     };
     return with_types({in.x}, true, fold, fold);
   }
@@ -170,6 +172,7 @@ void run(const ColumnNormForward& norm, Workspace workspace, Stream stream) {
                       .results = {&norm.y, 1},
                       .summarizes = !in.is_given(),
                       .applies = bool{norm.y},
+                      .is_usual = !in.shortcut,
                       .has_row_numbers = in.is_inner()};
   in.is_inner() ? run_columns<ByRow>(norm, job, workspace, stream)
                 : run_columns<ByChannel>(norm, job, workspace, stream);

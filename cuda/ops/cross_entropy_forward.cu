@@ -58,7 +58,7 @@ void run(const CrossEntropyForward& loss, Workspace workspace, Stream stream) {
   const Classes& classes = loss.classes;
   const auto launch = [&]<typename Types>(Types) {
     run_fold(CrossEntropyForwardOp<Types>(loss), classes.logits, classes.layout.rows(),
-             classes.layout.width, workspace, stream);
+             classes.layout.width, kSteadyFoldPacks, workspace, stream);
   };
   with_types({classes.logits}, true, launch, launch);
 }

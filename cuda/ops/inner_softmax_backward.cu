@@ -6,13 +6,14 @@
 namespace jaxnorm::gpu {
 namespace {
 
-template <typename StoredTypes, int kColumns>
+template <typename StoredTypes, int kColumns, bool kIsLean>
 struct InnerSoftmaxBackwardOp {
   using Types = StoredTypes;
   using Real = typename Types::Real;
   using Summary = Sum<Real>;
   enum { kInput, kDy, kStreams };
-  static constexpr int kVector = kColumns, kResidentThreads = 640;
+  static constexpr int kVector = kColumns, kBlocks = 3;
+  static constexpr bool kLean = kIsLean;
 
   InnerSoftmaxBackward problem;
 
@@ -51,7 +52,7 @@ struct InnerSoftmaxBackwardOp {
     if (!slab.summarize(problem, sum, of_part)) return;
 
     const auto total = slab.spread([&] { return std::array{sum.value}; })[0];
-    slab.finish_rows([&](auto row) {
+    slab.for_rows([&](auto row) {
       const auto p = probabilities(row);
       auto d = row.read(kDy);
       if (!problem.log) weigh(d, p);

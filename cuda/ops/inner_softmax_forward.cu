@@ -6,13 +6,14 @@
 namespace jaxnorm::gpu {
 namespace {
 
-template <typename StoredTypes, int kColumns>
+template <typename StoredTypes, int kColumns, bool kIsLean>
 struct InnerSoftmaxForwardOp {
   using Types = StoredTypes;
   using Real = typename Types::Real;
   using Summary = ExpSum<Real>;
   enum { kX, kStreams };
-  static constexpr int kVector = kColumns, kResidentThreads = 640;
+  static constexpr int kVector = kColumns, kBlocks = 3;
+  static constexpr bool kLean = kIsLean;
 
   InnerSoftmaxForward problem;
 
@@ -40,7 +41,7 @@ struct InnerSoftmaxForwardOp {
 
     const auto numbers = slab.spread(
         [&] { return std::array{exps.maximum, problem.log ? exps.log_sum() : 1 / exps.sum}; });
-    slab.finish_rows([&](auto row) {
+    slab.for_rows([&](auto row) {
       auto z = row.read(kX);
       unrolled<kVector>([&](int e) { z[e] = rounded_product(z[e], scale); });
       if (problem.log) {

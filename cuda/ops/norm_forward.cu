@@ -26,7 +26,9 @@ void run(const NormForward& norm, Workspace workspace, Stream stream) {
                    .results = results,
                    .sums = {},
                    .summaries = norm.summaries(),
-                   .tuning = norm.quantization ? kBusyNormTuning : kPlainTuning};
+                   .tuning = norm.quantization  ? kBusyNormTuning
+                             : norm.affine.bias ? kLayerNormTuning
+                                                : kPlainTuning};
   with_normaliser(norm, {norm.x, norm.y}, true, [&]<typename Variant, bool kQuantized> {
     run_rows(NormForwardOp<Variant, kQuantized>{Normaliser<Variant, kQuantized>(norm)}, job,
              workspace, stream);

@@ -12,33 +12,34 @@ namespace jaxnorm::gpu {
 
 inline constexpr int kMaxFoldThreads = 256;
 
-struct FoldTuning {
-  int largest_team;
-  int packs;  // For each thread, about: enough to pay for merging its summary with the team's.
-};
+// About how many packs a thread takes. Many pay for merging its summary with the team's, and few
+// keep the device full. With the steady number, the order of a row's sums depends on its width
+// alone.
+inline constexpr int kSteadyFoldPacks = 32;
 
-// For sweeps and tests. 0 leaves a choice as tuned.
-inline std::atomic<FoldTuning> forced_folds;
+inline int fold_packs_for(int64_t values, const DeviceLimits& limits) {
+  const int64_t threads = int64_t{limits.multiprocessors} * 1536;  // Two waves.
+  return std::bit_floor<uint64_t>(std::clamp<int64_t>(values / kPackSize / threads, 8, 64));
+}
 
-// It depends on the width alone, and so does the order of every sum.
+// For sweeps and tests. 0 leaves the choice as tuned.
+inline std::atomic<int> forced_fold_packs;
+
 struct FoldPlan {
   int team;  // A power of two.
   int threads;
   int chunk_packs;
-  int64_t chunks;  // In a row. Several are merged by a second launch.
+  int64_t chunks;  // In a row. Several take a block each, and are merged by a second launch.
 };
 
-inline FoldPlan plan_fold(int64_t width) {
-  const FoldTuning forced = forced_folds.load(std::memory_order_relaxed);
-  const FoldTuning tuning{
-      .largest_team = forced.largest_team ? lesser(forced.largest_team, kMaxFoldThreads) : 128,
-      .packs = forced.packs ? forced.packs : 16};
+inline FoldPlan plan_fold(int64_t width, int thread_packs) {
+  if (const int forced = forced_fold_packs.load(std::memory_order_relaxed)) thread_packs = forced;
   const int64_t packs =
       ceil_div<int64_t>(width + (width % kPackSize ? kPackSize - 1 : 0), kPackSize);
-  const int team = std::clamp<uint64_t>(std::bit_ceil<uint64_t>(packs / tuning.packs),
-                                        packs > kMinTeam ? kMinTeam : 1, tuning.largest_team);
-  const int64_t chunks = ceil_div<int64_t>(packs, team * 2 * tuning.packs);
-  return {team, std::max(team, 128),
+  const int team = std::clamp<uint64_t>(std::bit_ceil<uint64_t>(packs / thread_packs),
+                                        packs > kMinTeam ? kMinTeam : 1, kMaxFoldThreads);
+  const int64_t chunks = ceil_div<int64_t>(packs, kMaxFoldThreads * thread_packs);
+  return {team, chunks > 1 ? team : std::max(team, kMaxFoldThreads / 2),
           static_cast<int>(round_up<int64_t>(ceil_div(packs, chunks), team)), chunks};
 }
 

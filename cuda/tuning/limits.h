@@ -33,4 +33,8 @@ struct DeviceLimits {
   int cluster_blocks;  // 1 on a card without clusters.
 };
 
+// How far ahead blocks ask L2 for what later blocks will read, over all of a launch's inputs: more
+// than arrives during one wait for memory, and little enough to stay beside the results.
+inline int read_ahead_bytes(const DeviceLimits& limits) { return limits.cache_bytes / 10; }
+
 }  // namespace jaxnorm::gpu

@@ -12,7 +12,6 @@
 namespace jaxnorm::gpu {
 namespace {
 
-constexpr int kTileThreads = 128;
 // Blocks ask for later blocks' rows in a grid of at least this many waves, whose walks are at most
 // this long.
 constexpr int kWavesToReadAhead = 3, kWalkToReadAhead = 4;
@@ -111,10 +110,9 @@ RowTiling plan_tiling(const RowWork& work, const RowTuning& tuning, const Device
     if (largest * tiling.packs * kPackSize < (work.reduces ? kNarrowestTile : 1)) {
       throw std::runtime_error("the device has too little shared memory");
     }
-    // Several small blocks on a multiprocessor hide each other's wait for their clusters.
     const int64_t fewest = ceil_div<int64_t>(threads, largest);
-    const int64_t wanted = ceil_div<int64_t>(
-        threads, forced_or(forced.block_threads, work.reduces ? kTileThreads : largest));
+    const int64_t wanted =
+        ceil_div<int64_t>(threads, forced_or(forced.block_threads, tuning.tile_threads));
     const int64_t tiles = std::max(fewest, std::min<int64_t>(wanted, limits.cluster_blocks));
     if (tiles > std::numeric_limits<int32_t>::max()) throw std::invalid_argument("x is too wide");
     tiling.team = round_up<int64_t>(ceil_div(threads, tiles), warp);
@@ -129,7 +127,9 @@ RowTiling plan_tiling(const RowWork& work, const RowTuning& tuning, const Device
                              : std::bit_floor<uint32_t>(std::max(
                                    warp, forced_or(forced.block_threads, tuning.block_threads)));
   const int stage_bytes = tiling.packs * kPackSize * work.stream_bytes;
-  const bool is_latency_bound = is_ragged || tiling.join == Join::kCluster;
+  const bool has_idle_lanes =
+      tiling.team > warp && 8 * work.width < 7 * int64_t{tiling.tiles} * tiling.tile_width();
+  const bool is_latency_bound = is_ragged || has_idle_lanes || tiling.join == Join::kCluster;
   tiling.bursts = forced_or(forced.bursts, tuning.bursts && !is_latency_bound ? 2 : 1) == 2;
   const bool deep =
       tiling.join != Join::kCluster && (!tiling.bursts || stage_bytes < tuning.prefetch_bytes);
@@ -139,11 +139,6 @@ RowTiling plan_tiling(const RowWork& work, const RowTuning& tuning, const Device
   tiling.shared_bytes = tiling.block_threads *
                         std::max(tiling.stages * stage_bytes, thread_bytes(work, tiling.packs));
   return tiling;
-}
-
-// More than arrives during one wait for memory, and little enough to stay beside the results.
-int64_t elements_ahead(const RowWork& work, const DeviceLimits& limits) {
-  return limits.cache_bytes / 10 / work.stream_bytes;
 }
 
 RowSchedule plan_schedule(const RowLayout& layout, const RowTiling& tiling, const RowTuning& tuning,

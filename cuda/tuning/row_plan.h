@@ -50,9 +50,6 @@ struct RowSchedule {
 
 RowTiling plan_tiling(const RowWork& work, const RowTuning& tuning, const DeviceLimits& limits);
 
-// How far ahead of its own rows a block with a short walk asks L2 for those of a later block.
-int64_t elements_ahead(const RowWork& work, const DeviceLimits& limits);
-
 // `resident_blocks` fit the device at once, and the workspace has room for `max_parts`.
 RowSchedule plan_schedule(const RowLayout& layout, const RowTiling& tiling, const RowTuning& tuning,
                           int resident_blocks, int64_t max_parts, int64_t elements_ahead);

@@ -11,6 +11,9 @@ struct RowTuning {
   double cost_of_packs[4] = {2.5, 3.5, 4.5, 5.5};
   // For teams of a warp or less.
   int block_threads = 128;
+  // For a tile of a row that a cluster holds. Several small blocks on a multiprocessor hide each
+  // other's wait for their clusters.
+  int tile_threads = 512;
   // Whether blocks ask for their rows in bursts. That lengthens one warp's path through each row.
   bool bursts = true;
   // With bursts, a thread whose share of a row is smaller than this keeps two rows on their way,
@@ -24,13 +27,15 @@ struct RowTuning {
   int cluster_walk = kLongestWalk;
 };
 
-inline constexpr RowTuning kPlainTuning{.plain_walk = 4, .uneven_walk = 16, .ragged_walk = 32};
+inline constexpr RowTuning kPlainTuning{.plain_walk = 4, .uneven_walk = 16, .ragged_walk = 16};
+// Two parameters are slow to load for a ragged row.
+inline constexpr RowTuning kLayerNormTuning{.plain_walk = 4, .uneven_walk = 16};
 
 // Softmax has little to load when a walk starts.
 inline constexpr RowTuning kSoftmaxTuning{
-    .plain_walk = 2, .uneven_walk = 8, .ragged_walk = 8, .cluster_walk = 8};
+    .tile_threads = 128, .plain_walk = 2, .uneven_walk = 8, .ragged_walk = 8, .cluster_walk = 8};
 inline constexpr RowTuning kSoftmaxBackwardTuning{
-    .plain_walk = 2, .uneven_walk = 2, .ragged_walk = 4, .cluster_walk = 8};
+    .tile_threads = 128, .plain_walk = 2, .uneven_walk = 2, .ragged_walk = 4, .cluster_walk = 8};
 
 // Drawing a mask makes a walk slower to start.
 inline constexpr RowTuning kDropoutTuning{

@@ -14,20 +14,20 @@ namespace {
 struct SlabTuning {
   int threads;
   int row_bytes;    // A slab's rows are at least this long, and whole sectors.
-  int block_bytes;  // What a block should read, so that several hide each other's reductions.
+  int block_bytes;  // The most that a block should read, so that several hide their reductions.
 };
 
 constexpr SlabTuning kResidentTuning{.threads = 128, .row_bytes = 64, .block_bytes = 48 << 10};
-constexpr SlabTuning kStreamedTuning{.threads = 256, .row_bytes = 128, .block_bytes = 64 << 10};
+constexpr SlabTuning kLargeResidentTuning{.threads = 256, .row_bytes = 64, .block_bytes = 48 << 10};
+constexpr SlabTuning kStreamedTuning{.threads = 256, .row_bytes = 256, .block_bytes = 96 << 10};
 constexpr int kMostResidentBytes = 88 << 10;  // Two such blocks still fit a multiprocessor.
-constexpr int kStreamedRows = 32;             // For each thread.
+constexpr int kStreamedRows = 128;            // At most, for each thread.
 constexpr int kChunkRows = 4;
-constexpr int kLongestWalk = 64;  // In slabs.
 constexpr int kSectorBytes = 32, kLineBytes = 128;
 constexpr int kMostColumns = 512;  // Of interleaved channels.
 
 struct {
-  std::atomic<int> threads, row_bytes, block_bytes, resident_bytes, streamed_rows, walk;
+  std::atomic<int> threads, row_bytes, block_bytes, resident_bytes, streamed_rows, ahead_bytes;
 } forced;
 
 int forced_or(const std::atomic<int>& choice, int tuned) {
@@ -68,7 +68,7 @@ class Planner {
     for (int parts = 2; parts <= limits_.cluster_blocks; parts *= 2) {
       const bool idle =
           blocks(plan) < limits_.multiprocessors && plan.part_rows > kChunkRows * plan.row_lanes;
-      if (bytes() > tuning_.block_bytes * 3 / 2 || idle) split(plan, parts);
+      if (bytes() > tuning_.block_bytes || idle) split(plan, parts);
     }
     if (bytes() > forced_or(forced.resident_bytes, kMostResidentBytes)) return std::nullopt;
     plan.join = plan.parts > 1 ? Join::kCluster : Join::kNone;
@@ -83,12 +83,13 @@ class Planner {
     const int channels = choose_channels(has_room ? aligned_ : std::lcm(layout_.members, aligned_));
     if (channels == 0) throw std::invalid_argument("the workspace is too small");
     SlabPlan plan = shaped(channels);
-    const int64_t for_speed = ceil_div<int64_t>(
+    // Whole waves of blocks, as few as keep the walks short enough: a block is slow to start.
+    const int64_t at_once = limits_.multiprocessors * (work_.resident_threads / plan.threads);
+    const int64_t fewest = ceil_div<int64_t>(
         plan.rows, forced_or(forced.streamed_rows, kStreamedRows) * plan.row_lanes);
-    const int64_t to_fill =
-        std::min<int64_t>(ceil_div<int64_t>(2 * limits_.multiprocessors, blocks(plan)),
-                          plan.rows / (kChunkRows * plan.row_lanes));
-    const int64_t parts = std::max(for_speed, to_fill);
+    const int64_t in_waves = round_up(fewest * blocks(plan), at_once) / blocks(plan);
+    const int64_t most = std::max(1, plan.rows / (kChunkRows * plan.row_lanes));
+    const int64_t parts = std::min(in_waves, most);
     split(plan,
           work_.summarizes ? std::clamp<int64_t>(work_.max_parts / planes_, 1, parts) : parts);
     const bool apart = plan.parts > 1 || channels % layout_.members != 0;
@@ -136,7 +137,7 @@ class Planner {
     const int64_t channel_bytes =
         layout_.per_channel() / planes_ * work_.streams * work_.slot_bytes() / work_.vector;
     while (channels < all && 2 * channels <= widest &&
-           2 * channels * channel_bytes <= tuning_.block_bytes * 3 / 2 &&
+           2 * channels * channel_bytes <= tuning_.block_bytes &&
            layout_.outer * planes_ * all / channels >= 4 * limits_.multiprocessors) {
       channels *= 2;
     }
@@ -226,29 +227,36 @@ bool allows_vectors(const ColumnLayout& layout, int vector) {
 }
 
 SlabPlan plan_slabs(const SlabWork& work, const DeviceLimits& limits) {
-  const auto held = work.rereads ? Planner(work, limits, kResidentTuning).resident() : std::nullopt;
+  std::optional<SlabPlan> held;
+  if (work.rereads) held = Planner(work, limits, kResidentTuning).resident();
+  // Large blocks are few on a multiprocessor, so they need more threads each.
+  if (held && held->scratch_offset > kResidentTuning.block_bytes)
+    held = Planner(work, limits, kLargeResidentTuning).resident();
   return held ? *held : Planner(work, limits, kStreamedTuning).streamed();
 }
 
-int64_t plan_walkers(const ColumnLayout& layout, const SlabPlan& plan, int resident_blocks) {
-  const int64_t slabs = layout.outer * plan.slabs;
-  const int64_t at_once = std::max(1, resident_blocks / plan.parts);
-  if (slabs > std::numeric_limits<int32_t>::max()) return slabs;
-  const int64_t waves = ceil_div<int64_t>(slabs, at_once * forced_or(forced.walk, kLongestWalk));
-  const int64_t walkers = std::min(slabs, waves * at_once);
-  // A narrower last slab keeps its own walkers.
-  if (layout.channels() % plan.slab_channels == 0) return walkers;
-  return std::max<int64_t>(walkers / plan.slabs, 1) * plan.slabs;
+ReadAhead plan_read_ahead(const SlabWork& work, const SlabPlan& plan, const DeviceLimits& limits) {
+  const ColumnLayout& layout = work.layout;
+  const int64_t bytes = layout.elements() * work.element_bytes;
+  const int64_t blocks = layout.outer * plan.slabs * plan.parts;
+  const int64_t piece = bytes / blocks / kSectorBytes * kSectorBytes;
+  const int64_t lead = forced_or(forced.ahead_bytes, read_ahead_bytes(limits)) / work.streams;
+  // Blocks go through memory in order only from one outer index to the next, if they interleave.
+  const int64_t disorder = plan.planar ? piece : bytes / layout.outer;
+  if (piece == 0 || disorder > 2 * lead || bytes < 4 * lead) return {};
+  const int64_t skipped = ceil_div(std::max(lead, disorder), piece);
+  return {static_cast<uint32_t>(skipped * piece), static_cast<uint32_t>(piece),
+          static_cast<uint32_t>(std::max<int64_t>(blocks - skipped, 0))};
 }
 
 void force_slabs(int threads, int row_bytes, int block_kilobytes, int resident_kilobytes,
-                 int streamed_rows, int walk) {
+                 int streamed_rows, int ahead_kilobytes) {
   forced.threads = std::min(threads, kSlabThreads);
   forced.row_bytes = row_bytes;
   forced.block_bytes = block_kilobytes << 10;
   forced.resident_bytes = resident_kilobytes << 10;
   forced.streamed_rows = streamed_rows;
-  forced.walk = walk;
+  forced.ahead_bytes = ahead_kilobytes << 10;
 }
 
 }  // namespace jaxnorm::gpu

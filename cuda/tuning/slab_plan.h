@@ -22,7 +22,8 @@ struct SlabWork {
   bool summarizes;
   bool rereads;  // Whether a second pass follows the summaries.
   bool has_row_numbers;
-  bool sums_rows;     // Then a row's threads must be 2, 4, 8, ... of one warp's lanes.
+  bool sums_rows;  // Then a row's threads must be 2, 4, 8, ... of one warp's lanes.
+  int resident_threads;
   int64_t max_parts;  // That the workspace has room for.
 
   int slot_bytes() const { return vector == 1 ? real_bytes : 16; }
@@ -69,11 +70,19 @@ bool allows_vectors(const ColumnLayout& layout, int vector);
 
 SlabPlan plan_slabs(const SlabWork& work, const DeviceLimits& limits);
 
-// How many blocks or clusters share the slabs of a resident plan, if `resident_blocks` fit at once.
-int64_t plan_walkers(const ColumnLayout& layout, const SlabPlan& plan, int resident_blocks);
+// Each block asks L2 for a piece of every stream that later blocks will read. Memory then streams
+// in order, whatever the shape of a slab, and goes on streaming while blocks reduce.
+struct ReadAhead {
+  uint32_t lead_bytes;
+  uint32_t piece_bytes;
+  uint32_t blocks;  // That ask.
+};
+
+// For a resident plan whose streams have one type.
+ReadAhead plan_read_ahead(const SlabWork& work, const SlabPlan& plan, const DeviceLimits& limits);
 
 // Overrides the tuning in later plans, for sweeps and tests. 0 leaves a choice to it.
 void force_slabs(int threads, int row_bytes, int block_kilobytes, int resident_kilobytes,
-                 int streamed_rows, int walk);
+                 int streamed_rows, int ahead_kilobytes);
 
 }  // namespace jaxnorm::gpu
