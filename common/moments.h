@@ -141,13 +141,14 @@ JAXNORM_INLINE Moments<Real> measure_moments(bool centered, const Count<Real>& c
   return moments;
 }
 
-// The same, where a second reading is dear. It sums about the mean of four of the values, which
-// costs at most 2.3 bits unless that is two standard deviations off, as it is once in 15,000 runs.
-template <typename Real>
+// The same, where a second reading is dear. It sums about the mean of a few of the values, which
+// costs at most 2.3 bits unless that is two standard deviations off. With four samples of normal
+// values that happens once in 15,000 runs, and with eight once in 60 million.
+template <typename Real, int kSampleCount>
 class MomentsSearch {
  public:
   static constexpr int kMaxAttempts = 3;
-  static constexpr int kSamples = 4;
+  static constexpr int kSamples = kSampleCount;
 
   // The next sums are to be of value * shrink - pivot.
   Real pivot = 0;
@@ -156,11 +157,14 @@ class MomentsSearch {
 
   // Where a sample lies among `count` values: far apart, and not all on an image's border.
   JAXNORM_INLINE static int64_t place_of(int index, int64_t count) {
-    return count * (977 * index + 587) >> 12;
+    return count * ((977 * index + 587) % 4096) >> 12;
   }
 
+  // In pairs, which is exact for a constant.
   JAXNORM_INLINE void start(const Real (&samples)[kSamples]) {
-    pivot = ((samples[0] + samples[1]) + (samples[2] + samples[3])) / 4;  // Exact for a constant.
+    static_assert(kSamples == 4 || kSamples == 8);
+    const auto of_four = [](const Real* x) { return (x[0] + x[1]) + (x[2] + x[3]); };
+    pivot = (kSamples == 4 ? of_four(samples) : of_four(samples) + of_four(samples + 4)) / kSamples;
   }
 
   // Returns whether `moments` is final.

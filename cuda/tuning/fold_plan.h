@@ -15,11 +15,12 @@ inline constexpr int kMaxFoldThreads = 256;
 // About how many packs a thread takes. Many pay for merging its summary with the team's, and few
 // keep the device full. With the steady number, the order of a row's sums depends on its width
 // alone.
-inline constexpr int kSteadyFoldPacks = 32;
+inline constexpr int kSteadyFoldPacks = 32, kMostFoldPacks = 64;
 
 inline int fold_packs_for(int64_t values, const DeviceLimits& limits) {
   const int64_t threads = int64_t{limits.multiprocessors} * 1536;  // Two waves.
-  return std::bit_floor<uint64_t>(std::clamp<int64_t>(values / kPackSize / threads, 8, 64));
+  return std::bit_floor<uint64_t>(
+      std::clamp<int64_t>(values / kPackSize / threads, 8, kMostFoldPacks));
 }
 
 // For sweeps and tests. 0 leaves the choice as tuned.
@@ -38,7 +39,8 @@ inline FoldPlan plan_fold(int64_t width, int thread_packs) {
       ceil_div<int64_t>(width + (width % kPackSize ? kPackSize - 1 : 0), kPackSize);
   const int team = std::clamp<uint64_t>(std::bit_ceil<uint64_t>(packs / thread_packs),
                                         packs > kMinTeam ? kMinTeam : 1, kMaxFoldThreads);
-  const int64_t chunks = ceil_div<int64_t>(packs, kMaxFoldThreads * thread_packs);
+  const int64_t chunks =
+      ceil_div<int64_t>(packs, kMaxFoldThreads * std::min(2 * thread_packs, kMostFoldPacks));
   return {team, chunks > 1 ? team : std::max(team, kMaxFoldThreads / 2),
           static_cast<int>(round_up<int64_t>(ceil_div(packs, chunks), team)), chunks};
 }

@@ -17,8 +17,9 @@ struct SlabTuning {
   int block_bytes;  // The most that a block should read, so that several hide their reductions.
 };
 
-constexpr SlabTuning kResidentTuning{.threads = 128, .row_bytes = 64, .block_bytes = 48 << 10};
-constexpr SlabTuning kLargeResidentTuning{.threads = 256, .row_bytes = 64, .block_bytes = 48 << 10};
+// Reducing costs a thread as much as several rows, so each should have ten or more.
+constexpr SlabTuning kResidentTuning{.threads = 256, .row_bytes = 64, .block_bytes = 96 << 10};
+constexpr SlabTuning kSmallResidentTuning{.threads = 128, .row_bytes = 64, .block_bytes = 48 << 10};
 constexpr SlabTuning kStreamedTuning{.threads = 256, .row_bytes = 256, .block_bytes = 96 << 10};
 constexpr int kMostResidentBytes = 88 << 10;  // Two such blocks still fit a multiprocessor.
 constexpr int kStreamedRows = 128;            // At most, for each thread.
@@ -229,9 +230,8 @@ bool allows_vectors(const ColumnLayout& layout, int vector) {
 SlabPlan plan_slabs(const SlabWork& work, const DeviceLimits& limits) {
   std::optional<SlabPlan> held;
   if (work.rereads) held = Planner(work, limits, kResidentTuning).resident();
-  // Large blocks are few on a multiprocessor, so they need more threads each.
-  if (held && held->scratch_offset > kResidentTuning.block_bytes)
-    held = Planner(work, limits, kLargeResidentTuning).resident();
+  if (held && held->scratch_offset <= kSmallResidentTuning.block_bytes)
+    held = Planner(work, limits, kSmallResidentTuning).resident();
   return held ? *held : Planner(work, limits, kStreamedTuning).streamed();
 }
 
