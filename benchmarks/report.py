@@ -43,6 +43,13 @@ def _contenders(results: Sequence[Result]) -> list[str]:
     return [*dict.fromkeys(name for r in results for name in r.seconds if name != "limit")]
 
 
+def markdown(rows: list[list[str]]) -> str:
+    """The first row is the heading."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    ruled = [rows[0], ["-" * width for width in widths], *rows[1:]]
+    return "\n".join(f"| {' | '.join(map(str.ljust, row, widths))} |" for row in ruled)
+
+
 def table(results: Sequence[Result]) -> str:
     names = _contenders(results)
     rows = [[r.label, " / ".join(map(str, r.target)), *map(r.cell, names)] for r in results]
@@ -58,9 +65,7 @@ def table(results: Sequence[Result]) -> str:
     rows.insert(0, ["workload", "target", *names])
     if not any(result.target for result in results):
         rows = [[label, *cells] for label, _, *cells in rows]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    rows.insert(1, ["-" * width for width in widths])
-    return "\n".join(f"| {' | '.join(map(str.ljust, row, widths))} |" for row in rows)
+    return markdown(rows)
 
 
 def chart(results: Sequence[Result], title: str, path: Path) -> None:

@@ -52,10 +52,10 @@ def copy_program(x: jax.Array) -> Program:
     return lambda: [*pool.map(np.copyto, targets, sources)]
 
 
-def measure(programs: Mapping[Key, Program]) -> dict[Key, Timing]:
+def measure(programs: Mapping[Key, Program], by_wall_time: bool = False) -> dict[Key, Timing]:
     for program in programs.values():
         jax.block_until_ready(program())
-    return _kernel_times(programs) if on_gpu() else _wall_times(programs)
+    return _kernel_times(programs) if on_gpu() and not by_wall_time else _wall_times(programs)
 
 
 def _wall_times(programs: Mapping[Key, Program]) -> dict[Key, Timing]:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import re
 import subprocess
 import sys
 from functools import partial
@@ -16,7 +17,14 @@ from jaxnorm import _native
 
 ROOT = Path(__file__).parent.parent
 F16, BF16, F32, F64 = DTYPES = tuple(map(np.dtype, ("float16", jnp.bfloat16, "float32", "float64")))
-each = partial(pytest.mark.parametrize, ids=lambda value: str(value).replace(" ", ""))
+
+
+def _name_of(value):
+    """Without addresses, which differ between the workers."""
+    return re.sub(r" at 0x\w+| ", "", str(value))
+
+
+each = partial(pytest.mark.parametrize, ids=_name_of)
 
 
 @dataclasses.dataclass(frozen=True)
