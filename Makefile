@@ -5,7 +5,8 @@ BIN := $(VENV)/bin
 
 NATIVE := $(shell find common cpu cuda tests -name '*.h' -o -name '*.cc' -o -name '*.cu' -o -name '*.cuh')
 BUILD_FILES := pyproject.toml $(wildcard CMakeLists.txt */CMakeLists.txt tools/*.*)
-PACKAGE := $(shell find jaxnorm -name '*.py')
+# The checkout's Python runs on the installed kernels, so editing it builds nothing.
+export PYTHONPATH := $(CURDIR)
 
 .PHONY: demo test benchmark docs lint format clean
 
@@ -40,7 +41,7 @@ $(VENV)/.created:
 	$(BIN)/pip install --quiet 'pip>=25.1'
 	@touch $@
 
-$(VENV)/.installed: $(VENV)/.created $(NATIVE) $(BUILD_FILES) $(PACKAGE)
+$(VENV)/.installed: $(VENV)/.created $(NATIVE) $(BUILD_FILES)
 	@echo "Building jaxnorm. The first time takes a few minutes."
 	$(BIN)/pip install --quiet --group test . "$$($(BIN)/python tools/cuda_setup.py --jax)"
 	@touch $@

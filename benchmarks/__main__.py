@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from tqdm import tqdm
 
 from . import inputs, report, timing
+from .result import Result
 from .workloads import Workload, add_selection, selected
 
 TORCH_PEERS = ("torch", "torch.compile", "liger")
@@ -58,7 +59,7 @@ def peer_programs(
     return programs
 
 
-def run(workload: Workload, values: int, dtype: jnp.dtype, peers: list[str]) -> report.Result:
+def run(workload: Workload, values: int, dtype: jnp.dtype, peers: list[str]) -> Result:
     operation, shape = workload.operation, workload.full_shape(values)
     args = inputs.draw(operation.arguments, shape, dtype)
     passes = dict(zip(inputs.MODES, operation.passes_in(dtype, shape), strict=False))
@@ -79,7 +80,7 @@ def run(workload: Workload, values: int, dtype: jnp.dtype, peers: list[str]) -> 
         best[mode] = min(measured.seconds, best.get(mode, measured.seconds))
     kernels = {mode: timings["jaxnorm", mode, ""].kernels for mode in passes}
     target = workload.target if timing.on_gpu() else ()
-    return report.Result(workload.label, shape, args[0].size, target, seconds, kernels)
+    return Result(workload.label, shape, args[0].size, target, seconds, kernels)
 
 
 def main() -> None:
@@ -101,7 +102,7 @@ def main() -> None:
         moved = operation.passes_in(dtype, large[0].shape)[0] * large[0].values * dtype.itemsize
         setting["copy"] = f"{moved / large[0].seconds['limit']['forward'] / 1e9:.0f} GB/s"
     print(report.write(results, setting, arguments.output))
-    print(f"The table, JSON and a chart are in {arguments.output}/")
+    print(f"The table, JSON and charts are in {arguments.output}/")
 
 
 if __name__ == "__main__":

@@ -48,6 +48,8 @@ def _each(name: str, shapes: list[tuple[int, ...]], *target: int) -> list[Worklo
     return [Workload(name, (-1, *shape), target) for shape in shapes]
 
 
+_WIDTHS = [33, 64, 100, 197, 384, 781, 1536, 2049, 3072, 6144, 12288, 20000, 32000, 65537, 262144]
+
 SUITES = {
     "main": [
         *_rows("layer_norm", [256, 768, 1024, 4096], 92, 85),
@@ -93,11 +95,58 @@ SUITES = {
         ),
         *(Workload("group_norm_silu_nchw", (batch, 320, 64, 64)) for batch in (1, 2)),
     ],
+    "widths": [
+        workload
+        for name in ("layer_norm", "dropout_add_layer_norm", "softmax", "cross_entropy")
+        for workload in _rows(name, _WIDTHS)
+    ],
+    "rows": [
+        Workload(name, (rows, 4096))
+        for name in ("layer_norm", "add_rms_norm", "softmax")
+        for rows in (1, 16, 256, 4096, 40960)
+    ],
+    "models": [
+        Workload("layer_norm", (256, 197, 768)),  # ViT-B
+        Workload("softmax", (256, 12, 197, 197)),
+        Workload("add_rms_norm", (4, 4096, 4096)),  # Llama 3 8B
+        Workload("cross_entropy", (4096, 128256)),
+        Workload("rms_norm", (4, 4096, 32, 128)),  # Qwen 3's norm of each head
+        Workload("log_softmax", (32, 151936)),
+        Workload("rms_norm", (4, 4096, 2304)),  # Gemma 2 2B
+        Workload("softmax", (8, 256000)),
+        Workload("adaptive_layer_norm", (32, 256, 1152)),  # DiT-XL
+        *(
+            Workload("group_norm_silu", shape)  # Stable Diffusion and its VAE
+            for shape in [
+                (8, 64, 64, 320),
+                (8, 32, 32, 960),
+                (8, 8, 8, 2560),
+                (2, 512, 512, 128),
+                (2, 128, 128, 512),
+            ]
+        ),
+        *(
+            Workload("batch_norm_relu", shape)  # ResNet-50 and EfficientNet-B0
+            for shape in [
+                (256, 112, 112, 64),
+                (256, 7, 7, 2048),
+                (128, 56, 56, 24),
+                (128, 14, 14, 672),
+            ]
+        ),
+    ],
 }
+_USUAL_SUITES = ("main", "between", "small")
 
 
 def add_selection(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--suite", nargs="+", choices=SUITES, default=SUITES, help="default: all")
+    parser.add_argument(
+        "--suite",
+        nargs="+",
+        choices=SUITES,
+        default=_USUAL_SUITES,
+        help=f"default: {' '.join(_USUAL_SUITES)}",
+    )
     parser.add_argument("--only", default="", help="a regular expression for workloads' labels")
     parser.add_argument(
         "--shape",

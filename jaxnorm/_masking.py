@@ -74,8 +74,8 @@ def split_masking(
         return Masking(0.0, True, dims), Randomness()
     if not deterministic and key is None:
         raise ValueError(
-            f"key is missing: {'a traced rate' if traced else f'rate={fixed}'} needs a JAX key, "
-            "unless deterministic=True"
+            f"key is missing: {'a traced rate' if traced else f'rate={fixed}'} needs a JAX key "
+            "to draw a mask"
         )
     if not deterministic and not isinstance(key, jax.Array | np.ndarray):
         raise TypeError(f"key must be a JAX key, such as jax.random.key(0), not {key!r}")

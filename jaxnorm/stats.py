@@ -58,8 +58,9 @@ def update_running_stats(
         raise ValueError("running and batch must both have a mean, or both have none")
     if check.flag("unbiased", unbiased) and batch.size is None:
         raise ValueError("unbiased=True needs batch.size, which is None")
-    if np.shape(momentum):
-        raise ValueError(f"momentum must be a scalar, not of shape {np.shape(momentum)}")
+    for name, scalar in (("momentum", momentum), ("batch.size", batch.size)):
+        if scalar is not None and np.shape(scalar):
+            raise ValueError(f"{name} must be a scalar, not of shape {np.shape(scalar)}")
     if not isinstance(momentum, jax.core.Tracer):
         momentum = check.number("momentum", momentum, 0, 1)
 
