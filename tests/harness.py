@@ -27,6 +27,15 @@ def _name_of(value):
 each = partial(pytest.mark.parametrize, ids=_name_of)
 
 
+# Optimising a program that sweeps many shapes takes seven times as long as the rest of its test.
+# Smaller programs, the edge cases among them, are compiled as a user's are.
+_QUICK_COMPILER = (
+    {"xla_backend_optimization_level": 0, "xla_cpu_use_fusion_emitters": False}
+    if jax.__version_info__ < (0, 11)
+    else None
+)
+
+
 @dataclasses.dataclass(frozen=True)
 class Backend:
     name: str
@@ -56,9 +65,12 @@ class Backend:
 
     def run(self, function, *args):
         """`jit(function)(*args)` as NumPy arrays. x64 is on if an argument needs it."""
-        wide = any(getattr(leaf, "dtype", None) == F64 for leaf in jax.tree.leaves(args))
+        leaves = jax.tree.leaves(args)
+        wide = any(getattr(leaf, "dtype", None) == F64 for leaf in leaves)
+        sweeps = self.device.platform == "cpu" and len(leaves) > 12
+        program = jax.jit(function, compiler_options=_QUICK_COMPILER if sweeps else None)
         with jax.enable_x64(wide or jax.config.jax_enable_x64):
-            return jax.device_get(self.watch(lambda: jax.jit(function)(*args)))
+            return jax.device_get(self.watch(lambda: program(*args)))
 
 
 KERNEL_BACKENDS = [Backend("cpu", jax.devices("cpu")[0])]
