@@ -10,6 +10,7 @@ __path__ = pkgutil.extend_path(__path__, __name__)
 
 from ._accelerate import accelerate
 from ._native import export_checks
+from ._serialization import register_containers as _register_containers
 from .add_norm import add_layer_norm, add_rms_norm
 from .channel_norm import batch_norm, group_norm, instance_norm
 from .cross_entropy import cross_entropy
@@ -20,6 +21,8 @@ from .norm import layer_norm, rms_norm
 from .quantize import Quantize, Quantized
 from .softmax import log_softmax, softmax
 from .stats import Stats, update_running_stats
+
+_register_containers()
 
 __version__ = "0.1.0"
 

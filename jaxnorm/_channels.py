@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
 
 from . import _arguments as check
@@ -14,6 +15,7 @@ from .primitives import batch_norm
 from .primitives import channel_norm as primitives
 from .primitives.batch_norm import Replicas
 from .primitives.call import Arrays, Call, Slot
+from .primitives.partitioning import shard_alike, shards_along, with_automatic_axes
 from .reference.norm import NormOptions
 from .reference.rows import Rows, arithmetic_type, widen
 from .stats import Stats
@@ -94,6 +96,10 @@ class _View:
             axis - rank for axis in range(self.batch_dims, rank) if axis != self._axis
         )
 
+    def cuts_groups(self, array: Array) -> bool:
+        """Whether an explicit mesh splits the channels elsewhere than between groups."""
+        return self._groups is not None and self._groups % shards_along(array, self._axis) > 0
+
     def split(self, array: Array) -> Array:
         """A new last axis stands in where no axis is normalised."""
         if self._groups is not None:
@@ -104,6 +110,7 @@ class _View:
         return array if self.axes else array[..., None]
 
     def per_channel(self, name: str, value: ArrayLike, batched: bool) -> Array:
+        """At x's rank."""
         array, batch = check.real_array(name, value), self.x.shape[: self.batch_dims * batched]
         if array.shape[-1:] != (self._channels,) or not check.broadcasts_to(
             array.shape[:-1], batch
@@ -114,11 +121,8 @@ class _View:
                 f"but must have the shape {(self._channels,)}{other}"
             )
         own = (*range(self.batch_dims - array.ndim + 1, self.batch_dims), self._axis)
-        return self.split(
-            lax.expand_dims(
-                check.readable(array, self.x), [a for a in range(self.x.ndim) if a not in own]
-            )
-        )
+        others = [axis for axis in range(self.x.ndim) if axis not in own]
+        return lax.expand_dims(check.readable(array, self.x), others)
 
 
 def _with_given(operands: Arrays, options: NormOptions, mean: Array, var: Array) -> Arrays:
@@ -143,14 +147,31 @@ def _with_given(operands: Arrays, options: NormOptions, mean: Array, var: Array)
 def _bind(
     x: Any, scale: Any, bias: Any, shortcut: Any, given: Any, settings: _Settings
 ) -> tuple[Array, Stats | None]:
-    x, grouping = check.floats("x", x), settings.grouping
-    view, real, dtype = _View(x, grouping), arithmetic_type(x.dtype), settings.dtype or x.dtype
-    operands = {"x": view.split(x)}
+    x = check.floats("x", x)
+    view, operands = _View(x, settings.grouping), {"x": x}
     for name, value in (("scale", scale), ("bias", bias)):
         if value is not None:
             operands[name] = view.per_channel(name, value, True)
     if shortcut is not None:
-        operands["shortcut"] = view.split(check.readable(check.like_x("shortcut", shortcut, x), x))
+        operands["shortcut"] = check.readable(check.like_x("shortcut", shortcut, x), x)
+    for name, value in zip(("mean", "var"), given or (), strict=False):
+        array = view.per_channel(f"stats.{name}", value, False)
+        operands[name] = array.astype(arithmetic_type(x.dtype))
+    # Before any arithmetic or reshape, which an explicit mesh refuses where shardings disagree.
+    operands = shard_alike(operands)
+    run = partial(_run, view, settings)
+    if view.cuts_groups(operands["x"]):
+        spec = jax.typeof(operands["x"]).sharding.spec
+        batch = PartitionSpec(*spec[: view.batch_dims])
+        stats = Stats(batch, batch, PartitionSpec()) if settings.return_stats else None
+        run = with_automatic_axes(run, operands["x"], (spec, stats))
+    return run(operands)
+
+
+def _run(view: _View, settings: _Settings, arrays: Arrays) -> tuple[Array, Stats | None]:
+    x, grouping, given = arrays["x"], settings.grouping, "mean" in arrays
+    real, dtype = arithmetic_type(x.dtype), settings.dtype or x.dtype
+    operands = {name: view.split(array) for name, array in arrays.items()}
     call = Call(
         results=(
             Slot(
@@ -164,10 +185,7 @@ def _bind(
 
     is_batch_norm = grouping.batch_dims is None
     if given:
-        mean, var = (
-            view.per_channel(f"stats.{name}", value, False).astype(real)
-            for name, value in zip(("mean", "var"), given, strict=True)
-        )
+        mean, var = operands.pop("mean"), operands.pop("var")
         operation = primitives.batch_norm if is_batch_norm else primitives.instance_norm_with_stats
         results = operation(
             call.replace(options=call.options._replace(scale_offset=0.0)),

@@ -15,6 +15,7 @@ from ._masking import Masking, Randomness, split_masking
 from .primitives import dropout as primitives
 from .primitives.call import Call, Slot
 from .primitives.differentiation import Operation
+from .primitives.partitioning import shard_alike
 from .reference.rows import arithmetic_type, widen
 
 
@@ -113,7 +114,10 @@ def bias_act_dropout(
         return bind_dropout(x, None, bias, None, *rest)
     x = check.floats("x", x)
     bias = check.parameter("bias", bias, x, ())
-    z = widen(x) if bias is None else widen(x) + widen(bias)
+    z = widen(x)
+    if bias is not None:
+        alike = shard_alike({"x": z, "x_bias": widen(bias)})
+        z = alike["x"] + alike["x_bias"]
     return bind_dropout(unfused(z), None, None, None, *rest).astype(x.dtype)
 
 

@@ -135,7 +135,8 @@ def _bind(
     stats = _mean_alone(call, x) if names == ("mean",) else moments(call, x)
     if ddof:
         size = Rows(x.shape, axes).size(stats["var"].dtype)
-        factor = jnp.where(size > ddof, size / (size - ddof), jnp.nan)
+        # 0 / 0 unless size > ddof. A NaN constant would set off `jax_debug_nans` without jit.
+        factor = jnp.where(size > ddof, size, 0) / jnp.maximum(size - ddof, 0)
         stats |= {"var": stats["var"] * factor, "std": stats["std"] * lax.sqrt(factor)}
     results = (stats[name].astype(dtype or x.dtype) for name in names)
     return tuple(result if keepdims else result.squeeze(axes) for result in results)

@@ -240,6 +240,13 @@ CASES = [
     ),
 ]
 
+# One case for each way of binding kernels, where a test of every case would take too long.
+FAMILIES = [
+    case
+    for case in CASES
+    if case.name in ("add_layer_norm", "softmax", "cross_entropy", "group_norm", "batch_norm")
+]
+
 
 def scalar(function):
     """A loss in which every result counts."""
@@ -252,6 +259,16 @@ def gradients(function):
 
 def value_and_gradients(function):
     return lambda *args: (function(*args), gradients(function)(*args))
+
+
+def with_pullback(function):
+    """The same as `value_and_gradients`, with one forward pass and no loss to sum."""
+
+    def both(*args):
+        results, pull_back = jax.vjp(function, *args)
+        return results, pull_back(jax.tree.map(jnp.cos, results))
+
+    return both
 
 
 def tangents(function):

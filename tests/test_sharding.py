@@ -1,32 +1,26 @@
 """Every function on a mesh of host devices: its values, and what the devices exchange."""
 
-import collections
-import math
-import re
+import functools
 from functools import partial
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from cases import CASES, gradient_penalty, scanned, tangents, value_and_gradients
-from harness import assert_trees_close, each, normal
+from cases import CASES, FAMILIES, gradient_penalty, scanned, tangents, with_pullback
+from harness import assert_trees_close, each
 from jax import lax
-from jax.sharding import AxisType, NamedSharding
+from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
+from meshes import AUTO, EXPLICIT, Program, both_kinds, make_mesh, put
 
 import jaxnorm
 
 pytestmark = [pytest.mark.usefixtures("x64", "cpu")]
-AUTO, EXPLICIT = AxisType.Auto, AxisType.Explicit
 SHAPE = (8, 12, 16)
+BOTH = ("a", "b")
 every_case = each("case", CASES)
-both_kinds = each("kind", [AUTO, EXPLICIT])
-
-
-def make_mesh(*kinds, shape=(2, 4)):
-    devices = jax.devices("cpu")[: math.prod(shape)]
-    return jax.make_mesh(shape, ("a", "b"), axis_types=(kinds * 2)[:2], devices=devices)
+every_family = each("case", FAMILIES)
 
 
 def specs(case, **split):
@@ -35,18 +29,18 @@ def specs(case, **split):
 
 
 def place(case, mesh, shape=SHAPE, **split):
-    shardings = (NamedSharding(mesh, spec) for spec in specs(case, **split))
-    return tuple(map(jax.device_put, case.arguments(shape), shardings))
+    pairs = zip(case.arguments(shape), specs(case, **split), strict=True)
+    return tuple(put(array, mesh, *spec) for array, spec in pairs)
 
 
-def collectives(function, *args):
-    """For each kind of collective in the compiled program, how many values it moves."""
-    text, moved = jax.jit(function).lower(*args).compile().as_text(), collections.Counter()
-    kinds = "all-reduce|all-gather|all-to-all|collective-permute|reduce-scatter"
-    for types, kind in re.findall(rf"= (.*?) ({kinds})(?:-start)?\(", text):
-        for dims in re.findall(r"\[([\d,]*)\]", types):
-            moved[kind] += math.prod(map(int, filter(None, dims.split(","))))
-    return moved
+def native(case):
+    return partial(case.ours, implementation="native")
+
+
+@functools.cache
+def expected(case, shape=SHAPE, transform=with_pullback):
+    with jax.set_mesh(None):
+        return jax.device_get(Program(transform(case.textbook), *case.arguments(shape)).run())
 
 
 def reaches_kernels(case, split):
@@ -54,61 +48,86 @@ def reaches_kernels(case, split):
     return not set(split) & set(case.reduced) or case.name in ("batch_norm", "var_mean", "std")
 
 
-def check(cpu, case, args, wrap=lambda f: f, on_kernels=True):
-    ours = value_and_gradients(wrap(cpu.bind(case.ours) if on_kernels else case.ours))
-    got = cpu.run(ours, *args) if on_kernels else jax.jit(ours)(*args)
-    with jax.set_mesh(None):
-        want = jax.jit(value_and_gradients(case.textbook))(*jax.device_get(args))
-    assert_trees_close(got, want)
-    return collectives(ours, *args)
+def check(cpu, case, args, on_kernels=True):
+    """Checks the results and the gradients, and returns the bytes that they cost."""
+    program = Program(with_pullback(native(case)), *args)
+    got = program.run_on_kernels(cpu) if on_kernels else program.run()
+    assert_trees_close(got, expected(case, args[0].shape))
+    return program.bytes
+
+
+def assert_no_more_than_plain_jax(moved, case, args):
+    if moved:
+        plain = Program(with_pullback(partial(case.ours, implementation="xla")), *args)
+        assert moved.total() <= plain.bytes.total()
 
 
 @every_case
 @both_kinds
-@each("split", [{"b": "a"}, {"b": "b", "t": "a"}, {"b": ("a", "b")}, {"t": "b"}])
-def test_sharded_leading_axes_exchange_no_more_than_plain_jax(cpu, case, kind, split):
-    args = place(case, make_mesh(kind), **split)
-    moved = check(cpu, case, args, on_kernels=reaches_kernels(case, split))
-    plain = collectives(value_and_gradients(partial(case.ours, implementation="xla")), *args)
+def test_sharded_batch_and_sequence(cpu, case, kind):
+    args = place(case, make_mesh(kind), b="b", t="a")
+    moved = check(cpu, case, args, reaches_kernels(case, "bt"))
     assert set(moved) <= {"all-reduce"}
-    assert moved.total() <= plain.total()
+    assert_no_more_than_plain_jax(moved, case, args)
+
+
+@every_case
+@both_kinds
+def test_fully_sharded_data_parallelism_gathers_only_parameters(cpu, case, kind):
+    mesh, shape = make_mesh(kind, shape=(8,)), (8, 96, 16)
+    pairs = zip(place(case, mesh, shape, b="a"), place(case, mesh, shape, w="a"), strict=True)
+    args = [pair["b" not in layout] for pair, layout in zip(pairs, case.layouts, strict=True)]
+    moved = check(cpu, case, args)
+    assert moved.total() < args[0].nbytes / 8 / 4
+    assert_no_more_than_plain_jax(moved, case, args)
 
 
 @every_case
 @both_kinds
 def test_a_sharded_last_axis_exchanges_only_statistics(cpu, case, kind):
-    split = {"b": "b", "w": "a"}
-    args = place(case, make_mesh(kind), (16, 64, 256), **split)
-    moved = check(cpu, case, args, on_kernels=reaches_kernels(case, split))
+    args = place(case, make_mesh(kind), (4, 16, 512), b="b", w="a")
+    moved = check(cpu, case, args, reaches_kernels(case, "bw"))
     assert set(moved) <= {"all-reduce"}
-    assert moved.total() < args[0].size / 8 / 4
+    assert moved.total() < args[0].nbytes / 8 / 2
+    assert_no_more_than_plain_jax(moved, case, args)
 
 
+@each("case", [case for case in CASES if case.layouts.count("btw") > 1])
 @both_kinds
-def test_explain_knows_of_a_sharded_normalised_axis(kind):
-    x = jax.device_put(normal(SHAPE), NamedSharding(make_mesh(kind), P("a", None, "b")))
-    (row,) = jaxnorm.explain(jaxnorm.rms_norm, x)
-    assert (row.implementation, row.reason) == ("xla", "the normalised axis is sharded")
+def test_a_replicated_x_does_not_gather_a_sharded_residual(cpu, case, kind):
+    mesh = make_mesh(kind)
+    args = (place(case, mesh)[0], *place(case, mesh, b=BOTH)[1:])
+    program = Program(native(case), *args)
+    assert_trees_close(cpu.watch(program.run), expected(case)[0])
+    assert set(program.bytes) <= {"all-reduce"}
 
 
-@every_case
-@both_kinds
-def test_other_transformations_under_set_mesh(cpu, case, kind):
-    transforms = [gradient_penalty, tangents, lambda f: value_and_gradients(scanned(f))]
-    wants = [jax.jit(transform(case.textbook))(*case.arguments(SHAPE)) for transform in transforms]
-    with jax.set_mesh(mesh := make_mesh(kind)):
-        args = place(case, mesh, b="a", t="b")
-        for transform, want in zip(transforms, wants, strict=True):
-            assert_trees_close(jax.jit(transform(cpu.bind(case.ours)))(*args), want, 1e-8)
-
-
-@every_case
+@each("case", [case for case in FAMILIES if len(case.layouts) > 1])
 @both_kinds
 def test_operands_that_arrive_sharded_differently(cpu, case, kind):
     mesh = make_mesh(kind)
-    x, *_ = place(case, mesh, b=("a", "b"))
-    _, *rest = place(case, mesh, w="b")
-    check(cpu, case, (x, *rest))
+    args = (place(case, mesh, b="b")[0], *place(case, mesh, t="b")[1:])
+    moved = check(cpu, case, args)
+    assert moved["all-gather"] < args[0].nbytes / 4
+    assert_no_more_than_plain_jax(moved, case, args)
+
+
+@every_family
+@each("spec", [(), (None, "b")])
+def test_cotangents_that_arrive_sharded_differently(cpu, case, spec):
+    """On an explicit mesh, JAX itself insists on the results' shardings."""
+
+    def pulled_back(function):
+        return lambda args, cotangents: jax.vjp(function, *args)[1](cotangents)
+
+    mesh, (results, gradients) = make_mesh(AUTO), expected(case)
+    args = place(case, mesh, b="b")
+    cotangents = tuple(put(np.cos(r), mesh, *spec * (r.shape[:2] == SHAPE[:2])) for r in results)
+    program = Program(pulled_back(native(case)), args, cotangents)
+    assert_trees_close(cpu.watch(program.run), gradients)
+    assert program.bytes["all-gather"] < args[0].nbytes / 4
+    plain = Program(pulled_back(partial(case.ours, implementation="xla")), args, cotangents)
+    assert program.bytes.total() <= plain.bytes.total()
 
 
 @every_case
@@ -116,60 +135,131 @@ def test_operands_that_arrive_sharded_differently(cpu, case, kind):
 def test_uneven_shards(case, split, shape):
     mesh = make_mesh(AUTO)
 
-    def totals(f, *args):  # Uneven shards exist only inside a program.
-        shardings = [NamedSharding(mesh, spec) for spec in specs(case, **split)]
-        results = value_and_gradients(f)(*lax.with_sharding_constraint([*args], shardings))
+    def totals(results):
         return [jnp.sin(result).sum() for result in jax.tree.leaves(results)]
 
-    args = place(case, mesh, shape)
-    ours = partial(totals, partial(case.ours, implementation="native"))
-    assert_trees_close(jax.jit(ours)(*args), jax.jit(partial(totals, case.textbook))(*args))
-    assert "all-gather" not in collectives(ours, *args)
+    def uneven(*args):  # Uneven shards exist only inside a program.
+        shardings = [NamedSharding(mesh, spec) for spec in specs(case, **split)]
+        return totals(with_pullback(native(case))(*lax.with_sharding_constraint([*args], shardings)))
+
+    program = Program(uneven, *place(case, mesh, shape))
+    want = [np.sin(result).sum() for result in jax.tree.leaves(expected(case, shape))]
+    assert_trees_close(program.run(), want)
+    assert "all-gather" not in program.bytes
+    assert program.kernels or set(split) & set(case.reduced)
 
 
-@every_case
+@every_family
 def test_six_devices(cpu, case):
     args = place(case, make_mesh(AUTO, shape=(3, 2)), b="b", t="a")
-    check(cpu, case, args, on_kernels=reaches_kernels(case, "bt"))
+    assert set(check(cpu, case, args, reaches_kernels(case, "bt"))) <= {"all-reduce"}
+
+
+def looped(function):
+    return with_pullback(scanned(function))
+
+
+@every_family
+@both_kinds
+@pytest.mark.parametrize("transform", [gradient_penalty, tangents, looped])
+def test_other_transformations_under_set_mesh(cpu, case, kind, transform):
+    with jax.set_mesh(mesh := make_mesh(kind)):
+        program = Program(transform(native(case)), *place(case, mesh, b=BOTH))
+        assert_trees_close(cpu.watch(program.run), expected(case, SHAPE, transform), 1e-8)
+    assert set(program.bytes) <= {"all-reduce"}
+
+
+@every_family
+@both_kinds
+def test_vmap_over_a_sharded_axis(cpu, case, kind):
+    def mapped(function):
+        return with_pullback(jax.vmap(function, (0, *[None] * len(rest))))
+
+    mesh, (x, *rest) = make_mesh(kind), case.arguments()
+    xs = np.stack([x * k for k in range(1, 9)])
+    with jax.set_mesh(mesh):
+        program = Program(mapped(native(case)), put(xs, mesh, BOTH), *rest)
+        got = program.run_on_kernels(cpu)
+    assert_trees_close(got, Program(mapped(case.textbook), xs, *rest).run())
+    assert set(program.bytes) <= {"all-reduce"}
+
+
+def check_shard_map(cpu, case, inner, outer, kind=AUTO, check_vma=True):
+    mesh = make_mesh(kind)
+    mapped = jax.shard_map(
+        mesh=mesh, in_specs=specs(case, b=BOTH), out_specs=P(BOTH), check_vma=check_vma
+    )
+    ours, plain = (
+        Program(outer(mapped(inner(function))), *place(case, mesh, b=BOTH))
+        for function in (native(case), case.textbook)
+    )
+    got = cpu.watch(ours.run) if outer is gradient_penalty else ours.run_on_kernels(cpu)
+    assert_trees_close(got, plain.run(), 1e-8)
+    assert set(ours.bytes) <= {"all-reduce"}
+    assert ours.bytes.total() <= plain.bytes.total()
 
 
 @every_case
-@each("check_vma", [True, False])
-@each("inner", ["directly", "scanned"])
-def test_shard_map(cpu, case, check_vma, inner):
-    mesh, wrap = make_mesh(AUTO), scanned if inner == "scanned" else lambda f: f
-    in_specs = specs(case, b=("a", "b"))
-    mapped = jax.shard_map(
-        mesh=mesh, in_specs=in_specs, out_specs=P(("a", "b")), check_vma=check_vma
-    )
-    args = place(case, mesh, b=("a", "b"))
-    for transform in (value_and_gradients, gradient_penalty):
-        got = jax.jit(transform(mapped(wrap(cpu.bind(case.ours)))))(*args)
-        assert_trees_close(got, jax.jit(transform(mapped(wrap(case.textbook))))(*args), 1e-8)
+def test_a_scan_carry_in_shard_map(cpu, case):
+    check_shard_map(cpu, case, scanned, with_pullback)
+
+
+@every_family
+def test_shard_map_without_its_checks(cpu, case):
+    check_shard_map(cpu, case, lambda f: f, with_pullback, check_vma=False)
+
+
+@every_family
+def test_a_gradient_penalty_through_shard_map(cpu, case):
+    check_shard_map(cpu, case, lambda f: f, gradient_penalty, EXPLICIT)
 
 
 @every_case
 def test_pmap(cpu, case):
-    def step(f):
-        in_axes = (0, *[None] * (len(case.layouts) - 1))
-        return jax.pmap(value_and_gradients(f), in_axes=in_axes, devices=jax.devices("cpu"))
-
     x, *rest = case.arguments()
-    args = (np.stack([x * k for k in range(1, 9)]), *rest)
-    got = cpu.watch(lambda: step(cpu.bind(case.ours))(*args))
-    assert_trees_close(got, step(case.textbook)(*args))
+    args, in_axes = (np.stack([x * k for k in range(1, 9)]), *rest), (0, *[None] * len(rest))
+    step = jax.pmap(with_pullback(native(case)), in_axes=in_axes, devices=jax.devices("cpu"))
+    want = Program(jax.vmap(with_pullback(case.textbook), in_axes), *args).run()
+    assert_trees_close(cpu.watch(lambda: step(*args)), want)
 
 
-def test_where_no_kernel_can_be_reached(cpu):
-    case = CASES[0]
+@both_kinds
+def test_explain_knows_of_a_sharded_normalised_axis(kind):
+    (row,) = jaxnorm.explain(jaxnorm.rms_norm, put(np.ones(SHAPE), make_mesh(kind), "a", None, "b"))
+    assert (row.implementation, row.reason) == ("xla", "the normalised axis is sharded")
+
+
+def assert_plain_because(reason, case, args, wrap=lambda f: f):
+    program = Program(with_pullback(wrap(case.ours)), *args)
+    assert_trees_close(program.run(), expected(case))
+    assert not program.kernels
+    assert set(program.bytes) <= {"all-reduce"}
+    (row,) = jaxnorm.explain(wrap(case.ours), *args)
+    assert row.implementation == "xla"
+    assert reason in row.reason
+    with pytest.raises(ValueError, match=reason):
+        jax.jit(wrap(native(case))).lower(*args)
+
+
+def test_a_mesh_of_mixed_axes_takes_plain_jax():
     with jax.set_mesh(mesh := make_mesh(AUTO, EXPLICIT)):
-        args = place(case, mesh, b="a", t="b")
-        check(cpu, case, args, on_kernels=False)
-        assert "mixes explicit and automatic" in jaxnorm.explain(case.ours, *args)[0].reason
-        with pytest.raises(ValueError, match="mixes explicit and automatic"):
-            cpu.bind(case.ours)(*args)
+        args = place(CASES[0], mesh, b="a", t="b")
+        assert_plain_because("mixes explicit and automatic", CASES[0], args)
+
+
+def test_a_partly_manual_shard_map_takes_plain_jax():
     with jax.set_mesh(mesh := make_mesh(AUTO)):
-        partly = jax.shard_map(in_specs=specs(case, b="a"), out_specs=P("a"), axis_names={"a"})
-        args = place(case, mesh, b="a", t="b")
-        check(cpu, case, args, partly, on_kernels=False)
-        assert "leaves some mesh axes" in jaxnorm.explain(partly(case.ours), *args)[0].reason
+        partly = jax.shard_map(in_specs=specs(CASES[0], b="a"), out_specs=P("a"), axis_names={"a"})
+        args = place(CASES[0], mesh, b="a", t="b")
+        assert_plain_because("leaves some mesh axes", CASES[0], args, partly)
+
+
+def test_the_partitioner_before_shardy_takes_plain_jax():
+    if "jax_use_shardy_partitioner" not in jax.config.values:
+        pytest.skip("this JAX has only Shardy")
+    jax.config.update("jax_use_shardy_partitioner", False)
+    try:
+        args = place(CASES[0], make_mesh(AUTO), b="a", t="b")
+        assert_plain_because("Shardy partitioner is turned off", CASES[0], args)
+    finally:
+        jax.config.update("jax_use_shardy_partitioner", True)

@@ -65,6 +65,7 @@ class ColumnTarget(NamedTuple):
     name: str
     by_row: bool = False  # Whether it reduces one inner run of axes, along which parameters vary.
     takes: Callable[[Call], bool] = lambda call: True
+    measures: bool = True  # False if its statistics are given.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

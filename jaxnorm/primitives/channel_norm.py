@@ -51,7 +51,7 @@ def _signature(
         roles,
         definition,
         norm.attributes,
-        ColumnTarget(f"jaxnorm_{target}_v1"),
+        ColumnTarget(f"jaxnorm_{target}_v1", measures=roles["mean"] is Role.ROW),
         across_shards,
     )
 

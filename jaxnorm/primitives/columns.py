@@ -5,7 +5,7 @@ Every array is folded to the axes (outer, before, groups, members, after) of com
 
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import jax
@@ -36,9 +36,17 @@ def plan_folding(signature: Signature, call: Call, shapes: Mapping[str, Shape]) 
     varying = {axis: tuple(own[axis] != 1 for own in parameters) for axis in axes}
 
     # A letter for each axis: kept or reduced, in capitals if a parameter varies along it.
-    letters = "".join(("kK", "rR")[axis in call.axes][any(varying[axis])] for axis in axes)
+    def letters(reduced: Collection[int]) -> str:
+        return "".join(("kK", "rR")[axis in reduced][any(varying[axis])] for axis in axes)
+
     pattern = "([kK]*)([rR]+)(k+)()()" if signature.columns.by_row else "([kK]*)(r*)([kK]*)(R*)(r*)"
-    if not (match := re.fullmatch(pattern, letters)):
+    match = re.fullmatch(pattern, letters(call.axes))
+    if not signature.columns.measures:
+        # Examples that share statistics and parameters are one batch, with one sum for each channel.
+        small = [own for name, own in every.items() if signature.roles[name] is not Role.FULL]
+        alike = [axis for axis in axes if all(own[axis] == 1 for own in small)]
+        match = re.fullmatch(pattern, letters([*call.axes, *alike])) or match
+    if not match:
         return None
     outer, before, groups, members, after = (axes[slice(*match.span(i))] for i in range(1, 6))
     if not groups and not members:

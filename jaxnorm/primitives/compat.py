@@ -28,12 +28,14 @@ class Placement(enum.Enum):
     AUTO = enum.auto()  # Sharded as XLA will decide.
 
 
-def register_lowering(
-    primitive: Primitive, rule: Callable[..., Any], platform: str, sees_values: bool
-) -> None:
-    """A cached rule is lowered into a function of its own, and sees only that one's arguments."""
+def register_lowering(primitive: Primitive, rule: Callable[..., Any], platform: str) -> None:
     with contextlib.suppress(NotImplementedError):  # This JAX does not know the platform.
-        mlir.register_lowering(primitive, rule, platform=platform, cacheable=not sees_values)
+        mlir.register_lowering(primitive, rule, platform=platform)
+
+
+def register_uncached_lowering(primitive: Primitive, rule: Callable[..., Any]) -> None:
+    """A cached rule is lowered into a function of its own, and sees only that one's arguments."""
+    mlir.register_lowering(primitive, rule, cacheable=False)
 
 
 def register_dce(primitive: Primitive, narrow: Callable[..., dict[str, Any]]) -> None:

@@ -6,6 +6,7 @@ from itertools import compress
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import Array
 from jax.extend.core import Primitive
 from jax.interpreters import ad
@@ -29,8 +30,12 @@ def define_primitive(
     jitted = lru_cache(256)(lambda call: jax.jit(partial(primitive.bind, call=call)))
 
     def evaluate(*operands: Array, call: Call) -> Sequence[Array]:
-        with jax.disable_jit(False):
-            return jitted(call)(*operands)
+        # On a NaN, JAX would evaluate the jitted function's primitives, and so come back here.
+        with jax.disable_jit(False), jax.debug_nans(False), jax.debug_infs(False):
+            results = jitted(call)(*operands)
+        for slot, result in zip(call.results, results, strict=True):
+            _report_invalid(result, f"{primitive.name}, in its result {slot.name}")
+        return results
 
     def result_types(first: Any, *_: Any, call: Call) -> list[Any]:
         return [result_type(first, slot) for slot in call.results]
@@ -51,6 +56,13 @@ def define_primitive(
     register_batching(primitive, roles)
     compat.register_dce(primitive, _without_unused)
     return primitive
+
+
+def _report_invalid(array: Array, place: str) -> None:
+    """As `jax_debug_nans` and `jax_debug_infs` do for JAX's own primitives."""
+    for kind, find in (("nan", jnp.isnan), ("inf", jnp.isinf)):
+        if jax.config.values[f"jax_debug_{kind}s"] and find(array).any():
+            raise FloatingPointError(f"invalid value ({kind}) encountered in {place}")
 
 
 def _without_unused(used: Sequence[bool], *, call: Call) -> dict[str, Call]:

@@ -20,14 +20,34 @@ _GPU_PLATFORMS = ("cuda", "rocm")
 
 
 def register(primitive: Primitive, signature: Signature) -> None:
+    if not signature.overwrites:
+        _register_platforms(primitive, signature)
+        return
+    # Two steps, because JAX 0.10 cannot lower uncached rules for several platforms at once.
+    in_place = _twin(primitive, signature)
+    apart = _twin(primitive, dataclasses.replace(signature, overwrites=None))
+
+    def lower(ctx: Context, *values: Any, call: Call) -> Any:
+        # XLA would copy the caller's buffer before it let a kernel overwrite it.
+        chosen = apart if compat.is_callers_buffer(values[0]) else in_place
+        return mlir.lower_fun(functools.partial(chosen.bind, call=call))(ctx, *values)
+
+    compat.register_uncached_lowering(primitive, lower)
+
+
+def _register_platforms(primitive: Primitive, signature: Signature) -> None:
     mlir.register_lowering(primitive, functools.partial(_lower, signature, "this platform"))
     for platform in ("cpu", *_GPU_PLATFORMS):
-        compat.register_lowering(
-            primitive,
-            functools.partial(_lower, signature, platform),
-            platform,
-            bool(signature.overwrites),
-        )
+        compat.register_lowering(primitive, functools.partial(_lower, signature, platform), platform)
+
+
+def _twin(primitive: Primitive, signature: Signature) -> Primitive:
+    """It exists only while `primitive` is lowered, and so needs no other rule."""
+    twin = Primitive(primitive.name)
+    twin.multiple_results = True
+    twin.def_effectful_abstract_eval(primitive.abstract_eval)
+    _register_platforms(twin, signature)
+    return twin
 
 
 def register_plain(
@@ -77,8 +97,6 @@ def _lower(signature: Signature, platform: str, ctx: Context, *values: Any, call
 
     if not reason and launch.needs_transpose(signature, call, _shapes(ctx, call)):
         entry.update(platform, "through a transpose")
-    if signature.overwrites and compat.is_callers_buffer(values[0]):  # XLA would copy it first.
-        signature = dataclasses.replace(signature, overwrites=None)
 
     def whole(operands: Arrays) -> Arrays:
         run = Signature.evaluate if reason else launch.launch

@@ -1,5 +1,7 @@
-"""Meshes. Every array of a call is sharded like the first, on each axis that it shares with it."""
+"""Meshes: the types of a call's arrays, and the way from whole arrays to each device's shard."""
 
+import math
+import uuid
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -12,11 +14,11 @@ from jax.experimental.custom_partitioning import custom_partitioning
 from jax.experimental.xla_metadata import set_xla_metadata
 from jax.sharding import NamedSharding, PartitionSpec
 
-from . import compat
+from . import compat, record
 from .call import Arrays, Call, Signature, Slot
 from .compat import Context, Placement
-from .record import Entry
-from .shard import ShardRows, run_on_shard, shared_axes, spec_for
+from .shard import ShardRows, run_on_shard
+from .specs import cheapest_spec, common_spec, shared_axes, spec_for, splits_of
 
 Program = Callable[..., Sequence[Array]]
 
@@ -42,25 +44,48 @@ def zeros_of(first: Any, dtype: np.dtype, flat: tuple[int, ...]) -> Array:
     return lax.pcast(zeros, tuple(aval.manual_axis_type.varying), to="varying")
 
 
-def align(operands: Arrays) -> Arrays:
-    """Shards every operand like the first, and lets all vary over the same manual mesh axes."""
+def shard_alike(operands: Arrays) -> Arrays:
+    """On an explicit mesh, gives all operands the call's sharding. The first has its shape."""
     first, *_ = types = [*map(jax.typeof, operands.values())]
-    varying = frozenset().union(*(aval.manual_axis_type.varying for aval in types))
     meshes = (aval.sharding.mesh for aval in types if aval.sharding.mesh.explicit_axes)
-    mesh = next(meshes, None)
+    if (mesh := next(meshes, None)) is None:
+        return operands
+    spec = common_spec(types)
+    return {
+        name: jax.reshard(array, NamedSharding(mesh, spec_for(array.shape, first.shape, spec)))
+        for name, array in operands.items()
+    }
 
-    def aligned(array: Array) -> Array:
-        if mesh is not None:
-            spec = spec_for(array.shape, first.shape, first.sharding.spec)
-            array = jax.reshard(array, NamedSharding(mesh, spec))
-        missing = varying - jax.typeof(array).manual_axis_type.varying
-        return lax.pcast(array, tuple(sorted(missing)), to="varying")
 
-    return {name: aligned(array) for name, array in operands.items()}
+def align(operands: Arrays) -> Arrays:
+    """Shards all operands alike, and lets all vary over the same manual mesh axes."""
+    own = {name: jax.typeof(array).manual_axis_type.varying for name, array in operands.items()}
+    varying = frozenset().union(*own.values())
+    return {
+        name: lax.pcast(array, tuple(sorted(varying - own[name])), to="varying")
+        for name, array in shard_alike(operands).items()
+    }
+
+
+def shards_along(array: Array, axis: int) -> int:
+    """Into how many parts the array's type says that an axis is split."""
+    sharding = jax.typeof(array).sharding
+    names = splits_of(sharding.spec, array.shape)[axis]
+    return math.prod(sharding.mesh.shape[name] for name in names)
+
+
+def with_automatic_axes(function: Callable[..., Any], like: Array, out_specs: Any) -> Callable[..., Any]:
+    """Leaves to XLA the shardings inside `function`, which `like`'s explicit mesh cannot name."""
+
+    def automatic(*arguments: Any) -> Any:
+        with jax.sharding.use_abstract_mesh(jax.typeof(like).sharding.mesh):
+            return jax.sharding.auto_axes(function, out_sharding=out_specs)(*arguments)
+
+    return automatic
 
 
 def partition(
-    ctx: Context, signature: Signature, call: Call, whole: Program, entry: Entry
+    ctx: Context, signature: Signature, call: Call, whole: Program, entry: record.Entry
 ) -> tuple[Context, Program]:
     """What runs the kernel on each device's data. `whole` runs it on whole arrays."""
     placement = compat.placement(ctx)
@@ -80,8 +105,11 @@ def partition(
         return ctx, _by_shard_map(ctx.avals_in[0].sharding, on_mesh)
     entry.is_provisional = True
     # Without a label, the persistent cache could serve another call's program for this one.
-    label = set_xla_metadata(jaxnorm=f"{signature.name} {signature.overwrites} {call}")
-    return compat.with_stand_in_mesh(ctx), label(_by_custom_partitioning(ctx, whole, on_mesh))
+    label = f"{signature.name} {signature.overwrites} {call}"
+    if record.is_listening():  # A cached program would not be partitioned, nor its entry updated.
+        label += f" {uuid.uuid4()}"
+    partitioned = _by_custom_partitioning(ctx, call, whole, on_mesh)
+    return compat.with_stand_in_mesh(ctx), set_xla_metadata(jaxnorm=label)(partitioned)
 
 
 def _by_shard_map(sharding: Any, on_mesh: Callable[..., Any]) -> Program:
@@ -92,11 +120,15 @@ def _by_shard_map(sharding: Any, on_mesh: Callable[..., Any]) -> Program:
     return lambda *operands: mapped(*map(jax.reshard, operands, shardings))
 
 
-def _by_custom_partitioning(ctx: Context, whole: Program, on_mesh: Callable[..., Any]) -> Program:
-    shape = ctx.avals_in[0].shape
+def _by_custom_partitioning(
+    ctx: Context, call: Call, whole: Program, on_mesh: Callable[..., Any]
+) -> Program:
+    shape, x64 = ctx.avals_in[0].shape, jax.config.jax_enable_x64
 
-    def split(mesh: Any, operands: Any, _: Any) -> Any:
-        program, ins, outs = on_mesh(mesh, operands[0].sharding.spec)
+    def split(mesh: Any, operands: Any, results: Any) -> Any:
+        program, ins, outs = on_mesh(mesh, cheapest_spec(operands, results, call.axes))
+        # XLA may trace it on a thread of its own, which lacks the caller's `enable_x64`.
+        program = jax.enable_x64(x64)(program)
         return mesh, program, *jax.tree.map(partial(NamedSharding, mesh), (outs, ins))
 
     def factors(avals: Sequence[Any], side: str) -> str:

@@ -48,6 +48,10 @@ def listening() -> Iterator[list[Entry]]:
         _entries.reset(token)
 
 
+def is_listening() -> bool:
+    return _entries.get() is not None
+
+
 def mark(op: str, aval: Any, implementation: str, reason: str) -> Entry:
     """For lowering rules."""
     entry = Entry(op, aval.shape, aval.dtype, implementation, reason)

@@ -4,7 +4,6 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.sharding import PartitionSpec
@@ -12,16 +11,7 @@ from jax.sharding import PartitionSpec
 from ..reference.rows import Rows
 from .call import Arrays, Call, Role, Shape, Signature
 from .launch import launch
-
-
-def shared_axes(shape: Shape, call_shape: Shape) -> list[int]:
-    return [i for i, full in enumerate(call_shape) if shape[i] == full]
-
-
-def spec_for(shape: Shape, call_shape: Shape, call_spec: PartitionSpec) -> PartitionSpec:
-    entries = dict(enumerate(call_spec))
-    shared = shared_axes(shape, call_shape)
-    return PartitionSpec(*(entries.get(i) if i in shared else None for i in range(len(shape))))
+from .specs import shared_axes, splits_of
 
 
 class ShardRows(Rows):
@@ -35,10 +25,8 @@ class ShardRows(Rows):
     ) -> None:
         super().__init__(shape, axes)
         self._mesh = mesh
-        # For each axis, the mesh axes that split it.
         self._names = [
-            tuple(name for name in jax.tree.leaves(entry) if mesh[name] > 1)
-            for entry in spec_for(shape, shape, spec)
+            tuple(name for name in names if mesh[name] > 1) for names in splits_of(spec, shape)
         ]
         self.are_split = bool(self.mesh_axes(axes))
 
