@@ -11,7 +11,11 @@ if __name__ == "__main__":
     address, index = sys.argv[1:]
     jax.config.update("jax_num_cpu_devices", 2)
     jax.distributed.initialize(
-        address, 2, int(index), coordinator_bind_address=address, cluster_detection_method="deactivate"
+        address,
+        2,
+        int(index),
+        coordinator_bind_address=address,
+        cluster_detection_method="deactivate",
     )
     report = {}
     for kind in (AxisType.Auto, AxisType.Explicit):

@@ -83,7 +83,9 @@ def test_images_split_by_height(cpu, kind, name, channel_axis):
 @each("groups", [1, 2, 4])
 def test_channels_split_between_groups_or_within_them(cpu, kind, groups):
     def textbook(x, scale):
-        return standardized(x.reshape(2, 64, groups, -1), (1, 3)).reshape(x.shape) * scale[None, None]
+        return (
+            standardized(x.reshape(2, 64, groups, -1), (1, 3)).reshape(x.shape) * scale[None, None]
+        )
 
     mesh = make_mesh(kind)
     args = put(normal((2, 64, 24)), mesh, "a", None, "b"), put(normal(24, seed=1), mesh, "b")
@@ -126,7 +128,9 @@ def test_batch_norm_and_its_running_statistics_cover_the_whole_batch(cpu, kind):
     y, (mean, var, _) = cpu.watch(program.run)
     want = (exact - exact.mean((0, 1))) / np.sqrt(exact.var((0, 1)) + 1e-5)
     np.testing.assert_allclose(y, want, 0, 4e-6)
-    np.testing.assert_allclose([mean, var], [exact.mean((0, 1)) / 2, exact.var((0, 1), ddof=1) / 2], 2e-6)
+    np.testing.assert_allclose(
+        [mean, var], [exact.mean((0, 1)) / 2, exact.var((0, 1), ddof=1) / 2], 2e-6
+    )
     assert program.kernels == {"group_norm_forward", "standardize_forward"}
     assert_only_reduces(program, 4 * 3)
 
@@ -136,7 +140,7 @@ REMAINING = {
     "own_activation": lambda x, s: jaxnorm.bias_act_dropout(x, s, activation=jnp.abs, **DROP),
     "traced_rate": lambda x, s: jaxnorm.dropout(x, rate=jnp.abs(s).min(), key=jax.random.key(1)),
     "transposed": lambda x, s: jaxnorm.layer_norm(x.reshape(8, 2, 3, 16), axis=(1, 3)),
-    "moments": lambda x, s: [f(x, axis) for f in (jaxnorm.mean, jaxnorm.var) for axis in (None, 0)],
+    "moments": lambda x, s: (jaxnorm.mean(x), jaxnorm.var(x, (0, 1))),
     "inference": lambda x, s: jaxnorm.batch_norm(x, s, stats=jaxnorm.Stats(s, s * s)),
 }
 
@@ -177,10 +181,35 @@ def test_reduced_parameters_and_unreduced_activations(cpu):
     with jax.set_mesh(make_mesh(EXPLICIT)):
         specs = P("a", "b"), P("b"), P(reduced={"a"})
         ours = partial(model, jaxnorm.layer_norm, out_sharding=P("a", unreduced={"b"}))
-        program = Program(with_pullback(lambda *a: (ours(*a),)), *map(jax.device_put, arrays, specs))
+        program = Program(
+            with_pullback(lambda *a: (ours(*a),)), *map(jax.device_put, arrays, specs)
+        )
         y, (dh, dweights, dscale) = program.run_on_kernels(cpu)
         got = y, (dh, dweights, jax.reshard(dscale, P()))
     assert_trees_close(got, want, 1e-4)
+
+
+@each("devices, shape", [(6, (2, 3)), (6, (3, 2)), (8, (4, 2)), (5, (5, 1))])
+def test_a_reshape_may_spread_one_mesh_axis_over_two_axes(cpu, devices, shape):
+    """The shardings come from jit's options, so no array's type names the mesh."""
+    sharding = NamedSharding(make_mesh(AUTO, shape=(devices,)), P("a"))
+
+    def step(norm):
+        return with_pullback(lambda x: (norm(x.reshape(*shape, 16)).reshape(x.shape),))
+
+    x = normal((devices, 16))
+    program = Program(step(jaxnorm.layer_norm), x, in_shardings=sharding)
+    want = Program(step(partial(standardized, axes=2)), x).run()
+    assert_trees_close(program.run_on_kernels(cpu), want, 1e-4)
+    assert not program.bytes
+
+
+def test_operands_on_meshes_of_different_shapes(cpu):
+    x, residual = normal((6, 6, 16)), normal((6, 6, 16), seed=1)
+    meshes = (make_mesh(AUTO, shape=shape) for shape in ((2, 3), (3, 2)))
+    shardings = [NamedSharding(mesh, P("a", "b")) for mesh in meshes]
+    program = Program(jaxnorm.add_layer_norm, x, residual, in_shardings=shardings)
+    assert_trees_close(cpu.watch(program.run), (standardized(x + residual, 2), x + residual), 1e-5)
 
 
 MASK_SPLITS = [
@@ -255,4 +284,6 @@ def test_in_shard_map_a_key_with_the_axis_index_gives_each_shard_its_own_mask(cp
     key = jax.random.PRNGKey(0)
     shared, own = cpu.run(masks, np.ones((4, 64), F32), np.asarray(key))
     assert_same_bits(shared, np.tile(mask_of((1, 64), 0.5, key), (4, 1)))
-    assert_same_bits(own, np.stack([mask_of((64,), 0.5, jax.random.fold_in(key, i)) for i in range(4)]))
+    assert_same_bits(
+        own, np.stack([mask_of((64,), 0.5, jax.random.fold_in(key, i)) for i in range(4)])
+    )

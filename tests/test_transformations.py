@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from cases import CASES, gradient_penalty, gradients, scalar, scanned, tangents, value_and_gradients
-from harness import F32, assert_trees_close, each, kernel_calls, normal
+from harness import F32, F64, assert_trees_close, each, kernel_calls, normal
 
 import jaxnorm
 
@@ -155,6 +155,25 @@ def test_shared_parameters_get_no_gradient_for_each_example(kernels):
     text = jax.jit(step).lower(normal(16), normal((7, 16))).as_text()
     backward = next(line for line in text.splitlines() if "backward_v1" in line)
     assert backward.split("->")[-1].startswith(" (tensor<1x16xf32>, ")
+
+
+@each("channel_axis", [0, 1])
+@pytest.mark.parametrize(
+    "keywords", [{"axis_name": "i"}, {"stats": jaxnorm.Stats(np.zeros(5), np.ones(5))}]
+)
+def test_a_batch_that_vmap_joins_has_one_sum_for_each_channel(kernels, channel_axis, keywords):
+    def norm(x, scale, channel_axis):
+        return (kernels.bind(jaxnorm.batch_norm)(x, scale, channel_axis=channel_axis, **keywords),)
+
+    def whole(x, scale):
+        return jax.vmap(lambda x: norm(x, scale, channel_axis + 1), axis_name="i")(x[None])[0]
+
+    mapped = jax.vmap(partial(norm, channel_axis=channel_axis), (0, None), axis_name="i")
+    args = normal((7, 5, 5), F64), normal(5, F64, 1)
+    text = jax.jit(gradients(mapped)).lower(*args).as_text()
+    (sums,) = (line for line in text.splitlines() if "dscale" in line)
+    assert "tensor<1x1x5x1x1xf64>" in sums.split("->")[-1]
+    assert_trees_close(kernels.run(gradients(mapped), *args), jax.jit(gradients(whole))(*args))
 
 
 def test_what_is_not_asked_for_is_not_computed(kernels):

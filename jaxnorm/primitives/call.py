@@ -78,7 +78,7 @@ class Signature:
     definition: Callable[..., Arrays]  # See jaxnorm/reference.
     attributes: Callable[[Any], dict[str, Any]]  # The targets', from the call's options.
     columns: ColumnTarget | None = None
-    # For rows that are split evenly among devices: `across_shards(launch, rows, call, operands)`
+    # For rows that are split among devices: `across_shards(launch, rows, call, operands)`
     # may put `rows`' collectives around any `launch(call, operands)` on the device's own part.
     across_shards: Callable[..., Arrays] | None = None
     overwrites: str | None = None  # A result that may take the first operand's buffer.

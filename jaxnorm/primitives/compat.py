@@ -15,7 +15,9 @@ from jax import Array
 from jax.extend.core import Primitive
 from jax.extend.mlir import ir
 from jax.interpreters import batching, mlir, partial_eval
-from jax.sharding import AbstractMesh
+from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
+
+from .tilings import Tiling
 
 Context = Any  # An mlir.LoweringRuleContext, whose fields have wider types than they ever hold.
 
@@ -107,20 +109,24 @@ def _why_unreachable(ctx: Context) -> str:
             return "a custom partitioning rule cannot be exported"
         if not jax.config.values.get("jax_use_shardy_partitioner", True):
             return "the Shardy partitioner is turned off"
-        if (
-            with_stand_in_mesh(ctx).module_context.axis_context.abstract_mesh.size
-            != context.num_devices
-        ):
-            return f"the call does not name the mesh of its {context.num_devices} devices"
+        tiling_of(NamedSharding(AbstractMesh((2,), ("i",)), PartitionSpec("i")), 1, 2)  # A trial.
     return ""
 
 
-def with_stand_in_mesh(ctx: Context) -> Context:
-    """Inside a lowering rule, custom_partitioning has no mesh with which to name shardings."""
-    module, mesh = ctx.module_context, ctx.avals_in[0].sharding.mesh
-    count = module.axis_context.num_devices
-    if count.bit_count() == 1:  # A 2 x 2 x ... mesh can name the shardings of every other mesh.
-        bits = count.bit_length() - 1
-        mesh = AbstractMesh((2,) * bits, tuple(f"bit{i}" for i in range(bits)))
-    context = mlir.ShardingContext(count, (jax.devices()[0],) * count, mesh)
+def device_count(ctx: Context) -> int:
+    return ctx.module_context.axis_context.num_devices
+
+
+def with_stand_in_devices(ctx: Context) -> Context:
+    """custom_partitioning asks for devices, which a lowering rule lacks. It only counts them."""
+    module, count = ctx.module_context, device_count(ctx)
+    context = mlir.ShardingContext(count, (jax.devices()[0],) * count, None)
     return ctx.replace(module_context=module.replace(axis_context=context))
+
+
+def tiling_of(sharding: Any, rank: int, count: int) -> Tiling:
+    """Of a sharding over `count` devices."""
+    tiles = sharding._to_xla_hlo_sharding(rank)
+    if not tiles.is_tiled():
+        return Tiling((1,) * rank, range(count))
+    return Tiling(tiles.tile_assignment_dimensions()[:rank], tiles.tile_assignment_devices())

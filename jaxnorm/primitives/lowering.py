@@ -38,7 +38,9 @@ def register(primitive: Primitive, signature: Signature) -> None:
 def _register_platforms(primitive: Primitive, signature: Signature) -> None:
     mlir.register_lowering(primitive, functools.partial(_lower, signature, "this platform"))
     for platform in ("cpu", *_GPU_PLATFORMS):
-        compat.register_lowering(primitive, functools.partial(_lower, signature, platform), platform)
+        compat.register_lowering(
+            primitive, functools.partial(_lower, signature, platform), platform
+        )
 
 
 def _twin(primitive: Primitive, signature: Signature) -> Primitive:

@@ -15,10 +15,11 @@ from jax.experimental.xla_metadata import set_xla_metadata
 from jax.sharding import NamedSharding, PartitionSpec
 
 from . import compat, record
-from .call import Arrays, Call, Signature, Slot
+from .call import Arrays, Call, Shape, Signature, Slot
 from .compat import Context, Placement
 from .shard import ShardRows, run_on_shard
-from .specs import cheapest_spec, common_spec, shared_axes, spec_for, splits_of
+from .specs import Placed, cheapest_spec, common_spec, shared_axes, spec_for, splits_of
+from .tilings import name_tilings
 
 Program = Callable[..., Sequence[Array]]
 
@@ -50,7 +51,7 @@ def shard_alike(operands: Arrays) -> Arrays:
     meshes = (aval.sharding.mesh for aval in types if aval.sharding.mesh.explicit_axes)
     if (mesh := next(meshes, None)) is None:
         return operands
-    spec = common_spec(types)
+    spec = common_spec([Placed(aval.shape, aval.sharding.spec) for aval in types])
     return {
         name: jax.reshard(array, NamedSharding(mesh, spec_for(array.shape, first.shape, spec)))
         for name, array in operands.items()
@@ -74,7 +75,9 @@ def shards_along(array: Array, axis: int) -> int:
     return math.prod(sharding.mesh.shape[name] for name in names)
 
 
-def with_automatic_axes(function: Callable[..., Any], like: Array, out_specs: Any) -> Callable[..., Any]:
+def with_automatic_axes(
+    function: Callable[..., Any], like: Array, out_specs: Any
+) -> Callable[..., Any]:
     """Leaves to XLA the shardings inside `function`, which `like`'s explicit mesh cannot name."""
 
     def automatic(*arguments: Any) -> Any:
@@ -109,7 +112,7 @@ def partition(
     if record.is_listening():  # A cached program would not be partitioned, nor its entry updated.
         label += f" {uuid.uuid4()}"
     partitioned = _by_custom_partitioning(ctx, call, whole, on_mesh)
-    return compat.with_stand_in_mesh(ctx), set_xla_metadata(jaxnorm=label)(partitioned)
+    return compat.with_stand_in_devices(ctx), set_xla_metadata(jaxnorm=label)(partitioned)
 
 
 def _by_shard_map(sharding: Any, on_mesh: Callable[..., Any]) -> Program:
@@ -124,26 +127,34 @@ def _by_custom_partitioning(
     ctx: Context, call: Call, whole: Program, on_mesh: Callable[..., Any]
 ) -> Program:
     shape, x64 = ctx.avals_in[0].shape, jax.config.jax_enable_x64
+    count = compat.device_count(ctx)
 
-    def split(mesh: Any, operands: Any, results: Any) -> Any:
-        program, ins, outs = on_mesh(mesh, cheapest_spec(operands, results, call.axes))
+    def split(_: Any, operands: Any, results: Any) -> Any:
+        arrays = [*operands, *results]
+        mesh, specs = name_tilings([compat.tiling_of(a.sharding, a.ndim, count) for a in arrays])
+        placed = [Placed(a.shape, spec) for a, spec in zip(arrays, specs, strict=True)]
+        spec = cheapest_spec(placed[: len(operands)], placed[len(operands) :], call.axes)
+        program, ins, outs = on_mesh(mesh, spec)
         # XLA may trace it on a thread of its own, which lacks the caller's `enable_x64`.
         program = jax.enable_x64(x64)(program)
         return mesh, program, *jax.tree.map(partial(NamedSharding, mesh), (outs, ins))
 
-    def factors(avals: Sequence[Any], side: str) -> str:
-        # Axes with one name are sharded together. One that is not shared has a name of its own.
-        return ", ".join(
-            " ".join(
-                f"shared{i}"
-                if i in shared_axes(aval.shape, shape) and size != 1
-                else f"{side}{k}_{i}"
-                for i, size in enumerate(aval.shape)
-            )
-            for k, aval in enumerate(avals)
-        )
-
-    rule = f"{factors(ctx.avals_in, 'in')} -> {factors(ctx.avals_out, 'out')}"
     partitioned = custom_partitioning(lambda *operands: whole(*operands))
-    partitioned.def_partition(split, sharding_rule=rule)
+    partitioned.def_partition(split, decode_shardings=False, sharding_rule=_rule(ctx, call))
     return partitioned
+
+
+def _rule(ctx: Context, call: Call) -> str:
+    """Axes with one name are sharded together. One that is not shared has a name of its own."""
+    shape = ctx.avals_in[0].shape
+
+    def factors(own: Shape, name: str, is_operand: bool) -> str:
+        shared = [axis for axis in shared_axes(own, shape) if own[axis] != 1]
+        # A vector that is stored in parts must not split x's rows, which would cost the kernel.
+        if is_operand and own != shape and len(shared) == 1 and shared[0] - len(shape) in call.axes:
+            shared = []
+        return " ".join(f"shared{i}" if i in shared else f"{name}_{i}" for i in range(len(own)))
+
+    ins = (factors(aval.shape, f"in{k}", True) for k, aval in enumerate(ctx.avals_in))
+    outs = (factors(aval.shape, f"out{k}", False) for k, aval in enumerate(ctx.avals_out))
+    return f"{', '.join(ins)} -> {', '.join(outs)}"

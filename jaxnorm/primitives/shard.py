@@ -40,7 +40,8 @@ class ShardRows(Rows):
         if not signature.across_shards:
             return "the normalised axis is sharded"
         uneven = any(self.shape[axis] % self.shards(axis) for axis in self.axes)
-        return "the normalised axis is sharded unevenly" if uneven else ""
+        counts_padding = uneven and (not signature.columns or signature.columns.measures)
+        return "the normalised axis is sharded unevenly" if counts_padding else ""
 
     def shards(self, axis: int) -> int:
         return math.prod(self._mesh[name] for name in self._names[axis])

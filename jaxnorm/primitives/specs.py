@@ -1,7 +1,8 @@
 """The sharding of a call: one spec for its shape, which each array follows on the axes it has."""
 
+import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 from jax.sharding import PartitionSpec
@@ -25,6 +26,16 @@ def splits_of(spec: PartitionSpec, shape: Shape) -> Splits:
     return [tuple(jax.tree.leaves(entry)) for entry in spec_for(shape, shape, spec)]
 
 
+class Placed(NamedTuple):
+    """An operand as it arrives, or a result as it is wanted."""
+
+    shape: Shape
+    spec: PartitionSpec
+
+    def splits(self) -> Splits:
+        return splits_of(self.spec, self.shape)
+
+
 def _refines(fine: tuple[Any, ...], coarse: tuple[Any, ...]) -> bool:
     return fine[: len(coarse)] == coarse
 
@@ -40,37 +51,37 @@ def _merge(offers: Sequence[Splits]) -> PartitionSpec:
     return PartitionSpec(*(names or None for names in merged))
 
 
-def _splits(aval: Any) -> Splits:
-    return splits_of(aval.sharding.spec, aval.shape)
-
-
-def _of_activations(operands: Sequence[Any]) -> list[Splits]:
+def _of_activations(operands: Sequence[Placed]) -> list[Splits]:
     """The splits of those with the call's shape. The others are cheap to move."""
-    return [_splits(aval) for aval in operands if aval.shape == operands[0].shape]
+    return [array.splits() for array in operands if array.shape == operands[0].shape]
 
 
-def common_spec(operands: Sequence[Any]) -> PartitionSpec:
+def common_spec(operands: Sequence[Placed]) -> PartitionSpec:
     """The first operand's, split further so that no other activation has to be gathered."""
     return _merge(_of_activations(operands))
 
 
 def cheapest_spec(
-    operands: Sequence[Any], results: Sequence[Any], axes: tuple[int, ...]
+    operands: Sequence[Placed], results: Sequence[Placed], axes: tuple[int, ...]
 ) -> PartitionSpec:
     """Where operands and wanted results disagree, the spec that moves the fewest values."""
     shape = operands[0].shape
 
-    def asked_by(result: Any) -> Splits:
+    def asked_by(result: Placed) -> Splits:
         """A split row would cost the kernel, and a whole one is sliced for nothing."""
-        return [() if i - len(shape) in axes else names for i, names in enumerate(_splits(result))]
+        return [() if i - len(shape) in axes else names for i, names in enumerate(result.splits())]
 
     def moved(spec: PartitionSpec) -> int:
-        def followed(aval: Any) -> Splits:
-            return splits_of(spec_for(aval.shape, shape, spec), aval.shape)
+        def followed(array: Placed) -> Splits:
+            return splits_of(spec_for(array.shape, shape, spec), array.shape)
 
-        steps = [(aval, followed(aval), _splits(aval)) for aval in operands]
-        steps += [(aval, _splits(aval), followed(aval)) for aval in results]
-        return sum(aval.size for aval, to, start in steps if not all(map(_refines, to, start)))
+        steps = [(array, followed(array), array.splits()) for array in operands]
+        steps += [(array, array.splits(), followed(array)) for array in results]
+        return sum(
+            math.prod(array.shape)
+            for array, to, start in steps
+            if not all(map(_refines, to, start))
+        )
 
     offers = _of_activations(operands) + [*map(asked_by, results)]
     return min([*(_merge([offer, *offers]) for offer in offers), common_spec(operands)], key=moved)
