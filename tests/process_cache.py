@@ -1,6 +1,6 @@
 """Runs sharded calls with a persistent cache. Arguments: the cache's folder, and 1 or -1 for order.
 
-It prints, for each call, whether the cache served it and how far it is from plain JAX on one device.
+For each call, it prints whether the cache served it, and its error against plain JAX.
 """
 
 import json

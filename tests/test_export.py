@@ -76,7 +76,8 @@ def test_the_public_containers_are_serialised(cpu):
     quantize = jaxnorm.Quantize(jnp.int8, np.float32(0.1), "away", (-100, 90))
     args = normal((4, 8)), running, quantize, jax.random.key(0)
     got = cpu.watch(lambda: reloaded(export(function, *args), 0).call(*args))
-    assert jax.tree.structure(got) == jax.tree.structure(want := jax.jit(function)(*args))
+    want = jax.jit(function)(*args)
+    assert jax.tree.structure(got) == jax.tree.structure(want)
     assert_same_bits(got, want)
 
 

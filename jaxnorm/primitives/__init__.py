@@ -9,8 +9,9 @@ The machinery, which knows no operation:
     differentiation.py  two kernels as one differentiable operation
     lowering.py         the choice between a kernel and its definition
     partitioning.py     meshes
-    specs.py            the sharding that a call's arrays agree on
     tilings.py          XLA's shardings, named by the axes of a mesh
+    specs.py            the sharding that a call's arrays agree on
+    exchange.py         all-to-alls for arrays that disagree with it
     shard.py            what one device runs on its shard
     launch.py           the choice of an engine
     rows.py, columns.py a call's arrays as that engine sees them

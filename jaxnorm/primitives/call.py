@@ -7,7 +7,7 @@ front.
 
 import dataclasses
 import enum
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,6 +17,7 @@ from ..reference.rows import Rows
 
 Shape = tuple[int, ...]
 Arrays = dict[str, Array]
+Program = Callable[..., Sequence[Array]]  # From a call's operands to its results, both in order.
 
 
 class Role(enum.Enum):

@@ -42,7 +42,7 @@ def plan_folding(signature: Signature, call: Call, shapes: Mapping[str, Shape]) 
     pattern = "([kK]*)([rR]+)(k+)()()" if signature.columns.by_row else "([kK]*)(r*)([kK]*)(R*)(r*)"
     match = re.fullmatch(pattern, letters(call.axes))
     if not signature.columns.measures:
-        # Examples that share statistics and parameters are one batch, with one sum for each channel.
+        # Examples that share statistics and parameters are one batch, with one set of sums.
         small = [own for name, own in every.items() if signature.roles[name] is not Role.FULL]
         alike = [axis for axis in axes if all(own[axis] == 1 for own in small)]
         match = re.fullmatch(pattern, letters([*call.axes, *alike])) or match

@@ -2,7 +2,7 @@
 
 import math
 import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -15,13 +15,12 @@ from jax.experimental.xla_metadata import set_xla_metadata
 from jax.sharding import NamedSharding, PartitionSpec
 
 from . import compat, record
-from .call import Arrays, Call, Shape, Signature, Slot
+from .call import Arrays, Call, Program, Shape, Signature, Slot
 from .compat import Context, Placement
+from .exchange import with_exchanges
 from .shard import ShardRows, run_on_shard
 from .specs import Placed, cheapest_spec, common_spec, shared_axes, spec_for, splits_of
 from .tilings import name_tilings
-
-Program = Callable[..., Sequence[Array]]
 
 
 def result_type(first: Any, slot: Slot) -> Any:
@@ -126,15 +125,15 @@ def _by_shard_map(sharding: Any, on_mesh: Callable[..., Any]) -> Program:
 def _by_custom_partitioning(
     ctx: Context, call: Call, whole: Program, on_mesh: Callable[..., Any]
 ) -> Program:
-    shape, x64 = ctx.avals_in[0].shape, jax.config.jax_enable_x64
-    count = compat.device_count(ctx)
+    count, x64 = compat.device_count(ctx), jax.config.jax_enable_x64
 
     def split(_: Any, operands: Any, results: Any) -> Any:
         arrays = [*operands, *results]
         mesh, specs = name_tilings([compat.tiling_of(a.sharding, a.ndim, count) for a in arrays])
         placed = [Placed(a.shape, spec) for a, spec in zip(arrays, specs, strict=True)]
-        spec = cheapest_spec(placed[: len(operands)], placed[len(operands) :], call.axes)
-        program, ins, outs = on_mesh(mesh, spec)
+        given, wanted = placed[: len(operands)], placed[len(operands) :]
+        program, ins, outs = on_mesh(mesh, cheapest_spec(given, wanted, call.axes))
+        program, ins, outs = with_exchanges(program, ins, outs, given, wanted, mesh.shape)
         # XLA may trace it on a thread of its own, which lacks the caller's `enable_x64`.
         program = jax.enable_x64(x64)(program)
         return mesh, program, *jax.tree.map(partial(NamedSharding, mesh), (outs, ins))

@@ -83,5 +83,5 @@ def cheapest_spec(
             if not all(map(_refines, to, start))
         )
 
-    offers = _of_activations(operands) + [*map(asked_by, results)]
+    offers = [*_of_activations(operands), *map(asked_by, results)]
     return min([*(_merge([offer, *offers]) for offer in offers), common_spec(operands)], key=moved)
