@@ -159,13 +159,14 @@ def _bind(
         operands[name] = array.astype(arithmetic_type(x.dtype))
     # Before any arithmetic or reshape, which an explicit mesh refuses where shardings disagree.
     operands = shard_alike(operands)
-    run = partial(_run, view, settings)
-    if view.cuts_groups(operands["x"]):
-        spec = jax.typeof(operands["x"]).sharding.spec
-        batch = PartitionSpec(*spec[: view.batch_dims])
-        stats = Stats(batch, batch, PartitionSpec()) if settings.return_stats else None
-        run = with_automatic_axes(run, operands["x"], (spec, stats))
-    return run(operands)
+    if not view.cuts_groups(operands["x"]):
+        return _run(view, settings, operands)
+    spec = jax.typeof(operands["x"]).sharding.spec
+    batch = PartitionSpec(*spec[: view.batch_dims])
+    stats = Stats._make((batch, batch, PartitionSpec())) if settings.return_stats else None
+    return with_automatic_axes(partial(_run, view, settings), operands["x"], (spec, stats))(
+        operands
+    )
 
 
 def _run(view: _View, settings: _Settings, arrays: Arrays) -> tuple[Array, Stats | None]:
