@@ -18,10 +18,20 @@ struct ColumnJob {
   std::span<const Buffer> results;  // Outputs of x's shape.
   bool summarizes;
   bool applies;  // Whether anything is done with the summaries, besides storing them.
+  bool has_row_numbers = false;  // Whether it calls `slab.bring_near`.
   std::span<const Buffer> row_sums = {};
 
   // How many elements a thread can move at once: 8 if all arrays have one 16-bit type, else 4 or 1.
   int vector() const;
+};
+
+// From one of a block's slabs to its next.
+struct SlabWalk {
+  uint32_t end;  // Of the outer indices, or 0 if a block has one slab.
+  uint32_t outers;
+  int slabs;
+  int64_t distance;
+  int64_t wrapped_distance;  // When `slabs` leads into one more outer index.
 };
 
 // What the host tells a column kernel. A block is short-lived, so all that can be is worked out
@@ -29,6 +39,7 @@ struct ColumnJob {
 struct SlabLaunch {
   ColumnLayout layout;
   SlabPlan plan;
+  SlabWalk walk;
   bool has_summaries;  // Under Join::kWorkspace: whether an earlier launch has merged them.
   ChannelTable summaries;
   int merge_team;
@@ -40,6 +51,7 @@ struct SlabLaunch {
   Divisor by_outer, by_fastest, by_plane, by_lanes, by_row_lanes, by_run, by_members,
       by_terms_in_row;
   int channels;
+  int team_shift;
   int terms_in_row;  // That a channel adds up.
   int last_run;      // The columns in a plane's last row.
   // In elements.

@@ -15,7 +15,7 @@ struct ColumnNormBackwardOp {
   using Identity = typename Activations<Math<Real>>::Identity;
   enum { kX, kDy, kShortcut };
   static constexpr int kStreams = kInner ? 2 : 3, kVector = kColumns,
-                       kBlocks = kColumns == 8 ? 2 : 3;
+                       kResidentThreads = kColumns == 8 ? 512 : 768;
   // A resident slab can keep dz in dy's place, and pull back through the activation only once.
   // bfloat16 can afford that rounding, and has float32's range.
   static constexpr bool kMayKeepDz = !kInner && std::is_same_v<Types, OneType<Bfloat16>>;
@@ -30,13 +30,26 @@ struct ColumnNormBackwardOp {
     Real row_scale;
   };
 
+  // Spares the channel's team a second load of its scale.
+  struct WithScale {
+    const ColumnNormBackward& problem;
+    Real scale;
+
+    JAXNORM_DEVICE Summary close_channel(int64_t outer, int64_t channel, Summary sums,
+                                         bool stores) const {
+      return problem.close_channel(outer, channel, sums, stores, scale);
+    }
+  };
+
   template <typename Slab>
   JAXNORM_DEVICE void operator()(Slab& slab) const {
     const ColumnInput& in = problem.in;
+    ChannelOperands<Real> operands;
+    if (slab.has_channel()) operands = {in, slab.outer(), slab.channel(), slab.group()};
+    const RowAffine<Real, kInner> affine(in, slab);
     ChannelLine<Real> channel;
     const auto numbers = slab.spread([&] {
-      if (!kInner) channel = {in, slab.outer(), slab.channel()};
-      channel.read_stats(in, slab.outer(), slab.group());
+      channel = {in, operands};
       return std::array{channel.mean, channel.rstd, channel.scale, channel.bias};
     });
     const auto spread_line = [&](Summary sums) {
@@ -46,7 +59,6 @@ struct ColumnNormBackwardOp {
         return std::array{line.slope, line.shift};
       });
     };
-    const RowAffine<Real> affine(in, slab.outer());
     const bool keeps_dz = kMayKeepDz && slab.is_resident() && problem.dy;
 
     const auto terms_of = [&]<typename Function>(auto row, Function function) {
@@ -63,9 +75,11 @@ struct ColumnNormBackwardOp {
         if (kInner) {
           const Real bias = affine.bias(row.index());
           unrolled<kVector>([&](int e) { z[e] = fma(z[e], terms.row_scale, bias); });
-        } else if (__builtin_expect(bool{in.shortcut}, false)) {
-          const Held shortcut = row.read(kShortcut);
-          unrolled<kVector>([&](int e) { z[e] += shortcut[e]; });
+        } else {
+          rarely(bool{in.shortcut}, [&] {
+            const Held shortcut = row.read(kShortcut);
+            unrolled<kVector>([&](int e) { z[e] += shortcut[e]; });
+          });
         }
         unrolled<kVector>([&](int e) { terms.dz[e] = function.pull_back(z[e], terms.dz[e]); });
       }
@@ -76,9 +90,9 @@ struct ColumnNormBackwardOp {
         row.write(problem.dshortcut, terms.dz);
       if (!problem.dx) return;
       unrolled<kVector>([&](int e) {
-        const Real g = terms.dz[e] * (kInner ? terms.row_scale : numbers[kScale][e]);
-        terms.dz[e] =
-            fma(g, numbers[kRstd][e], fma(terms.centred[e], line[kSlope][e], line[kShift][e]));
+        const Real factor = numbers[kRstd][e] * (kInner ? terms.row_scale : numbers[kScale][e]);
+        const Real rest = fma(terms.centred[e], line[kSlope][e], line[kShift][e]);
+        terms.dz[e] = fma(terms.dz[e], factor, rest);
       });
       row.write(problem.dx, terms.dz);
     };
@@ -106,13 +120,14 @@ struct ColumnNormBackwardOp {
         const Summary pooled = slab.pool(each);
         return Summary{pooled.g, fma(channel.shift, pooled.g, pooled.g_normalised)};
       };
-      if (!slab.summarize(problem, sums, of_part) || !problem.applies()) return;
+      if (!slab.summarize(WithScale{problem, channel.scale}, sums, of_part)) return;
+      if (!problem.applies()) return;
     }
 
     const PerColumn<Held, 2> line = spread_line(sums);
     const auto store_row_sums = slab.row_sums();
     Activations<Math<Real>>::with(keeps_dz ? Activation::kNone : in.activation, [&](auto function) {
-      slab.for_rows([&](auto row) {
+      slab.finish_rows([&](auto row) {
         const Terms terms = terms_of(row, function);
         if (kInner && slab.sums_rows()) {
           Real dscale = 0, dbias = 0;
@@ -144,6 +159,7 @@ void run(const ColumnNormBackward& norm, Workspace workspace, Stream stream) {
                       .results = results,
                       .summarizes = norm.summarizes(),
                       .applies = norm.applies(),
+                      .has_row_numbers = norm.in.is_inner(),
                       .row_sums = {row_sums, norm.in.is_inner() ? 2u : 0u}};
   norm.in.is_inner() ? run_columns<ByRow>(norm, job, workspace, stream)
                      : run_columns<ByChannel>(norm, job, workspace, stream);

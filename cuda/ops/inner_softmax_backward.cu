@@ -12,7 +12,7 @@ struct InnerSoftmaxBackwardOp {
   using Real = typename Types::Real;
   using Summary = Sum<Real>;
   enum { kInput, kDy, kStreams };
-  static constexpr int kVector = kColumns, kBlocks = 3;
+  static constexpr int kVector = kColumns, kResidentThreads = 640;
 
   InnerSoftmaxBackward problem;
 
@@ -20,8 +20,9 @@ struct InnerSoftmaxBackwardOp {
   JAXNORM_DEVICE void operator()(Slab& slab) const {
     const Real scale = problem.scale;
     const auto saved = slab.spread([&] {
-      return std::array{problem.maximum.at<Real>(slab.outer(), slab.channel()),
-                        problem.log_sum.at<Real>(slab.outer(), slab.channel()) * -kLog2E<Real>};
+      return std::array{
+          problem.maximum.real_at<Real>(slab.outer(), slab.channel()),
+          problem.log_sum.real_at<Real>(slab.outer(), slab.channel()) * -kLog2E<Real>};
     });
     const auto probabilities = [&](auto row) {
       auto p = row.read(kInput);
@@ -50,7 +51,7 @@ struct InnerSoftmaxBackwardOp {
     if (!slab.summarize(problem, sum, of_part)) return;
 
     const auto total = slab.spread([&] { return std::array{sum.value}; })[0];
-    slab.for_rows([&](auto row) {
+    slab.finish_rows([&](auto row) {
       const auto p = probabilities(row);
       auto d = row.read(kDy);
       if (!problem.log) weigh(d, p);

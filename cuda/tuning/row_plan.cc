@@ -12,6 +12,11 @@
 namespace jaxnorm::gpu {
 namespace {
 
+constexpr int kTileThreads = 128;
+// Blocks ask for later blocks' rows in a grid of at least this many waves, whose walks are at most
+// this long.
+constexpr int kWavesToReadAhead = 3, kWalkToReadAhead = 4;
+
 struct {
   std::atomic<int> packs, block_threads, stages, walk, bursts;
 } forced;
@@ -59,7 +64,8 @@ int largest_team(const RowWork& work, int packs, int shared_bytes, int warp_size
 
 int longest_walk(const RowLayout& layout, const RowTiling& tiling, const RowTuning& tuning) {
   const bool alone = tiling.block_threads > kMaxBlockThreads / 2;
-  if (tiling.join == Join::kCluster || layout.width % kPackSize != 0) return tuning.costly_walk;
+  if (tiling.join == Join::kCluster) return tuning.cluster_walk;
+  if (layout.width % kPackSize != 0) return tuning.ragged_walk;
   const bool uneven = alone || layout.groups > 1 ||
                       8 * layout.width < 7 * int64_t{tiling.tiles} * tiling.tile_width();
   return uneven ? tuning.uneven_walk : tuning.plain_walk;
@@ -69,7 +75,7 @@ int longest_walk(const RowLayout& layout, const RowTiling& tiling, const RowTuni
 
 void force_plan(int packs, int block_threads, int stages, int walk, int bursts) {
   forced.packs = packs;
-  forced.block_threads = std::bit_floor<uint32_t>(std::clamp(block_threads, 0, kMaxBlockThreads));
+  forced.block_threads = std::clamp(block_threads, 0, kMaxBlockThreads);
   forced.stages = stages;
   forced.walk = walk;
   forced.bursts = bursts;
@@ -105,22 +111,28 @@ RowTiling plan_tiling(const RowWork& work, const RowTuning& tuning, const Device
     if (largest * tiling.packs * kPackSize < (work.reduces ? kNarrowestTile : 1)) {
       throw std::runtime_error("the device has too little shared memory");
     }
-    const int64_t tiles = ceil_div<int64_t>(threads, largest);
+    // Several small blocks on a multiprocessor hide each other's wait for their clusters.
+    const int64_t fewest = ceil_div<int64_t>(threads, largest);
+    const int64_t wanted = ceil_div<int64_t>(
+        threads, forced_or(forced.block_threads, work.reduces ? kTileThreads : largest));
+    const int64_t tiles = std::max(fewest, std::min<int64_t>(wanted, limits.cluster_blocks));
     if (tiles > std::numeric_limits<int32_t>::max()) throw std::invalid_argument("x is too wide");
-    tiling.tiles = tiles;
     tiling.team = round_up<int64_t>(ceil_div(threads, tiles), warp);
+    tiling.tiles = ceil_div<int64_t>(threads, tiling.team);
     if (work.reduces)
-      tiling.join = tiles <= limits.cluster_blocks ? Join::kCluster : Join::kWorkspace;
+      tiling.join = tiling.tiles <= limits.cluster_blocks ? Join::kCluster : Join::kWorkspace;
   }
 
   tiling.alignment = alignment_for(work.width, tiling);
-  tiling.block_threads =
-      tiling.team > warp ? tiling.team
-                         : std::max(warp, forced_or(forced.block_threads, tuning.block_threads));
+  tiling.block_threads = tiling.team > warp
+                             ? tiling.team
+                             : std::bit_floor<uint32_t>(std::max(
+                                   warp, forced_or(forced.block_threads, tuning.block_threads)));
   const int stage_bytes = tiling.packs * kPackSize * work.stream_bytes;
   const bool is_latency_bound = is_ragged || tiling.join == Join::kCluster;
   tiling.bursts = forced_or(forced.bursts, tuning.bursts && !is_latency_bound ? 2 : 1) == 2;
-  const bool deep = !tiling.bursts || stage_bytes < tuning.prefetch_bytes;
+  const bool deep =
+      tiling.join != Join::kCluster && (!tiling.bursts || stage_bytes < tuning.prefetch_bytes);
   const int wanted_stages = forced_or(forced.stages, deep ? kMaxStages : kMinStages);
   const int fitting_stages = shared_bytes / kMaxBlockThreads / stage_bytes;
   tiling.stages = std::clamp(std::min(wanted_stages, fitting_stages), kMinStages, kMaxStages);
@@ -129,8 +141,13 @@ RowTiling plan_tiling(const RowWork& work, const RowTuning& tuning, const Device
   return tiling;
 }
 
+// More than arrives during one wait for memory, and little enough to stay beside the results.
+int64_t elements_ahead(const RowWork& work, const DeviceLimits& limits) {
+  return limits.cache_bytes / 10 / work.stream_bytes;
+}
+
 RowSchedule plan_schedule(const RowLayout& layout, const RowTiling& tiling, const RowTuning& tuning,
-                          int resident_blocks, int64_t max_parts) {
+                          int resident_blocks, int64_t max_parts, int64_t elements_ahead) {
   const int teams = tiling.teams_in_block();
   const int64_t resident_walkers = std::max(1, resident_blocks / tiling.tiles) * int64_t{teams};
 
@@ -172,6 +189,10 @@ RowSchedule plan_schedule(const RowLayout& layout, const RowTiling& tiling, cons
     throw std::invalid_argument("the parameters differ between too many rows");
   }
   schedule.blocks = ceil_div<int64_t>(all_walkers, teams) * tiling.tiles;
+  if (waves >= kWavesToReadAhead && walk <= kWalkToReadAhead) {
+    const int64_t of_block = teams * layout.width * ceil_div(layout.steps, schedule.walkers());
+    schedule.teams_ahead = elements_ahead / of_block * teams;
+  }
   return schedule;
 }
 

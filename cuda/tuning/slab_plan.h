@@ -20,7 +20,8 @@ struct SlabWork {
   int real_bytes;
   int streams;
   bool summarizes;
-  bool rereads;       // Whether a second pass follows the summaries.
+  bool rereads;  // Whether a second pass follows the summaries.
+  bool has_row_numbers;
   bool sums_rows;     // Then a row's threads must be 2, 4, 8, ... of one warp's lanes.
   int64_t max_parts;  // That the workspace has room for.
 
@@ -57,6 +58,7 @@ struct SlabPlan {
   int scratch_offset;
   int posted_offset;
   int closed_offset;
+  int row_numbers_offset;
   int shared_bytes;
 
   int slots() const { return resident ? chunk_rows : 2 * chunk_rows; }
@@ -67,8 +69,11 @@ bool allows_vectors(const ColumnLayout& layout, int vector);
 
 SlabPlan plan_slabs(const SlabWork& work, const DeviceLimits& limits);
 
+// How many blocks or clusters share the slabs of a resident plan, if `resident_blocks` fit at once.
+int64_t plan_walkers(const ColumnLayout& layout, const SlabPlan& plan, int resident_blocks);
+
 // Overrides the tuning in later plans, for sweeps and tests. 0 leaves a choice to it.
 void force_slabs(int threads, int row_bytes, int block_kilobytes, int resident_kilobytes,
-                 int streamed_rows);
+                 int streamed_rows, int walk);
 
 }  // namespace jaxnorm::gpu
