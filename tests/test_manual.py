@@ -16,6 +16,8 @@ BLOCK = re.compile(r"```python\n(.*?)```(?:\s*```text\n(.*?)```)?", re.DOTALL)
 def sections_with_code():
     """Each section's blocks. The code above a page's first section runs before them."""
     for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]:
+        if page.stem == "multi_device":  # It needs a process of its own: test_multi_device_page.py.
+            continue
         top, *sections = page.read_text(encoding="utf-8").split("\n## ")
         prelude = "".join(code for code, _ in BLOCK.findall(top))
         for section in sections:
