@@ -149,7 +149,8 @@ def test_the_gradient_takes_the_logits_buffer_unless_that_needs_a_copy(kernels):
     def compiled(function, **options):
         return jax.jit(function, **options).lower(logits).compile()
 
-    inside = compiled(lambda z: gradient(z * 2).max(0))
+    # From a product, as in a model. JAX 0.10 computes elementwise logits twice on the CPU.
+    inside = compiled(lambda z: gradient(z[:, :64] @ z).max(0))
     assert inside.memory_analysis().temp_size_in_bytes < 1.5 * logits.nbytes
     donated, borrowed = compiled(gradient, donate_argnums=0), compiled(gradient)
     for program in (donated, borrowed):
