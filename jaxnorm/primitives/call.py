@@ -7,7 +7,7 @@ front.
 
 import dataclasses
 import enum
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,6 +17,7 @@ from ..reference.rows import Rows
 
 Shape = tuple[int, ...]
 Arrays = dict[str, Array]
+Program = Callable[..., Sequence[Array]]  # From a call's operands to its results, both in order.
 
 
 class Role(enum.Enum):
@@ -65,6 +66,7 @@ class ColumnTarget(NamedTuple):
     name: str
     by_row: bool = False  # Whether it reduces one inner run of axes, along which parameters vary.
     takes: Callable[[Call], bool] = lambda call: True
+    measures: bool = True  # False if its statistics are given.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -77,7 +79,7 @@ class Signature:
     definition: Callable[..., Arrays]  # See jaxnorm/reference.
     attributes: Callable[[Any], dict[str, Any]]  # The targets', from the call's options.
     columns: ColumnTarget | None = None
-    # For rows that are split evenly among devices: `across_shards(launch, rows, call, operands)`
+    # For rows that are split among devices: `across_shards(launch, rows, call, operands)`
     # may put `rows`' collectives around any `launch(call, operands)` on the device's own part.
     across_shards: Callable[..., Arrays] | None = None
     overwrites: str | None = None  # A result that may take the first operand's buffer.
