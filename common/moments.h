@@ -141,14 +141,14 @@ JAXNORM_INLINE Moments<Real> measure_moments(bool centered, const Count<Real>& c
   return moments;
 }
 
-// The same, where a second reading is dear. It sums about the mean of a few of the values, which
-// costs at most 2.3 bits unless that is two standard deviations off. With four samples of normal
-// values that happens once in 15,000 runs, and with eight once in 60 million.
-template <typename Real, int kSampleCount>
+// The same, where a second reading is dear. It sums about the mean of eight of the values, which
+// costs at most 2 bits unless that is 1.7 standard deviations off, as it is once in a million runs.
+// That must be rare: on a GPU, one block that reads again holds up the whole grid.
+template <typename Real>
 class MomentsSearch {
  public:
   static constexpr int kMaxAttempts = 3;
-  static constexpr int kSamples = kSampleCount;
+  static constexpr int kSamples = 8;
 
   // The next sums are to be of value * shrink - pivot.
   Real pivot = 0;
@@ -162,9 +162,8 @@ class MomentsSearch {
 
   // In pairs, which is exact for a constant.
   JAXNORM_INLINE void start(const Real (&samples)[kSamples]) {
-    static_assert(kSamples == 4 || kSamples == 8);
     const auto of_four = [](const Real* x) { return (x[0] + x[1]) + (x[2] + x[3]); };
-    pivot = (kSamples == 4 ? of_four(samples) : of_four(samples) + of_four(samples + 4)) / kSamples;
+    pivot = (of_four(samples) + of_four(samples + 4)) / kSamples;
   }
 
   // Returns whether `moments` is final.
@@ -174,7 +173,7 @@ class MomentsSearch {
     const Real variance = sums.squares / count - offset * offset;
     moments = Moments<Real>::about(pivot, offset, variance, count.value, shrink);
     if (is_finite(variance)) {
-      settled_ = offset == 0 || offset * offset < 4 * variance;
+      settled_ = offset == 0 || offset * offset < 3 * variance;
       pivot += offset;
     } else {
       settled_ = shrink != 1;

@@ -11,7 +11,7 @@ namespace {
 template <typename Real>
 void measure(auto& slab, const ColumnInput& in, Input<Real>& input,
              PerChannel<Moments<Real>>& moments) {
-  using Search = MomentsSearch<Real, 4>;
+  using Search = MomentsSearch<Real>;
   PerChannel<Search> searches;
   int64_t offsets[Search::kSamples];
   for (int i = 0; i < Search::kSamples; ++i)

@@ -13,7 +13,7 @@ struct ColumnNormForwardOp {
   using Types = StoredTypes;
   using Real = typename Types::Real;
   using Summary = Moments<Real>;
-  using Search = MomentsSearch<Real, 8>;  // One block that reads again holds up the whole grid.
+  using Search = MomentsSearch<Real>;
   enum { kX, kShortcut };
   static constexpr bool kLean = kIsLean;
   static constexpr int kStreams = kInner || kLean ? 1 : 2, kVector = kColumns, kBlocks = 3;
