@@ -52,9 +52,10 @@ def program(
             given = dict(zip(varying, arrays, strict=True))
             return function(*(given.get(i, array) for i, array in enumerate(args)))
 
-        # In a model, other layers lie between the two passes, and nothing fuses across them.
-        forward = jax.vjp(of_varying, *(args[i] for i in varying))
-        (results, pull_back), cotangents = jax.lax.optimization_barrier((forward, cotangents))
+        # In a model, other layers lie between the results and their cotangents. XLA stays free to
+        # recompute what it saved, as it would be there.
+        results, pull_back = jax.vjp(of_varying, *(args[i] for i in varying))
+        results, cotangents = jax.lax.optimization_barrier((results, cotangents))
         return results, pull_back(cotangents)
 
     results, tree = jax.tree.flatten(jax.eval_shape(function, *args))

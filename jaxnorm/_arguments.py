@@ -105,12 +105,13 @@ def split_activation(activation: Activation) -> tuple[str | None, Callable[[Arra
     return (name, None) if name else (None, activation)
 
 
-def float_type(dtype: DTypeLike | None) -> np.dtype | None:
+def float_type(dtype: DTypeLike | None) -> str | None:
+    """By name: NumPy's float64 equals None, so `jit` could take the one call for the other."""
     if dtype is None:
         return None
     try:
         if (wanted := jnp.dtype(dtype)) in _FLOATS:
-            return jax.dtypes.canonicalize_dtype(wanted)
+            return jax.dtypes.canonicalize_dtype(wanted).name
     except TypeError:
         pass
     raise TypeError(f"dtype must be float16, bfloat16, float32 or float64, not {dtype!r}")

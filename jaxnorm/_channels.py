@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
@@ -33,7 +32,7 @@ class Grouping(NamedTuple):
 class _Settings(NamedTuple):
     options: NormOptions
     grouping: Grouping
-    dtype: np.dtype | None
+    dtype: str | None
     unrounded: bool  # Whether y stays in the arithmetic's type.
     return_stats: bool
     implementation: check.Implementation
@@ -171,7 +170,7 @@ def _bind(
 
 def _run(view: _View, settings: _Settings, arrays: Arrays) -> tuple[Array, Stats | None]:
     x, grouping, given = arrays["x"], settings.grouping, "mean" in arrays
-    real, dtype = arithmetic_type(x.dtype), settings.dtype or x.dtype
+    real, dtype = arithmetic_type(x.dtype), jnp.dtype(settings.dtype or x.dtype)
     operands = {name: view.split(array) for name, array in arrays.items()}
     call = Call(
         results=(

@@ -31,7 +31,7 @@ class Settings(NamedTuple):
 
     options: NormOptions
     axis: tuple[int, ...]
-    dtype: np.dtype | None
+    dtype: str | None
     unrounded: bool  # Whether y stays in the arithmetic's type.
     return_stats: bool
     implementation: check.Implementation
@@ -55,7 +55,7 @@ class Settings(NamedTuple):
             slots = [Slot("quantized", self.options.quantize.dtype)]
             slots += [Slot("row_scale", np.dtype(np.float32), axes)] * (affine.given_scale is None)
         else:
-            dtype = self.dtype or x.dtype
+            dtype = jnp.dtype(self.dtype or x.dtype)
             slots = [
                 Slot(
                     "y", dtype if check.is_computed_like(dtype, x) and not self.unrounded else real

@@ -177,7 +177,7 @@ def _bind(
             settings.implementation,
         )
         wide = total.astype(x.dtype) if x.dtype == jnp.float64 else total
-        y, stats = bind_norm(wide, affine, settings._replace(dtype=settings.dtype or x.dtype))
+        y, stats = bind_norm(wide, affine, settings._replace(dtype=settings.dtype or x.dtype.name))
         return y, total, stats
 
     call = Call(

@@ -5,7 +5,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
@@ -123,7 +122,7 @@ def _bind(
     axis: tuple[int, ...] | None,
     ddof: float,
     keepdims: bool,
-    dtype: np.dtype | None,
+    dtype: str | None,
     implementation: Implementation,
 ) -> tuple[Array, ...]:
     x = check.floats("x", x)

@@ -78,7 +78,7 @@ class _Settings(NamedTuple):
     options: SoftmaxOptions
     axis: tuple[int, ...] | None
     causal: bool
-    dtype: np.dtype | None
+    dtype: str | None
     implementation: Implementation
 
 
@@ -132,7 +132,7 @@ def _causal_operands(x: Array, axes: tuple[int, ...], where: Array | None) -> di
 @partial(jax.jit, static_argnums=4)
 def _bind(x: Any, where: Any, scale: Any, bias: Any, settings: _Settings) -> Array:
     x = check.floats("x", x)
-    shape, real, dtype = x.shape, arithmetic_type(x.dtype), settings.dtype or x.dtype
+    shape, real, dtype = x.shape, arithmetic_type(x.dtype), jnp.dtype(settings.dtype or x.dtype)
     axes = check.negative_axes(
         "axis", tuple(range(x.ndim)) if settings.axis is None else settings.axis, shape
     )

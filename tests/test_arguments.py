@@ -135,3 +135,13 @@ def test_numbers_and_axes_may_come_in_any_usual_form():
         (range(1, 3), jnp.ones(())),
     ]:
         assert_same_bits(jaxnorm.layer_norm(X, axis=axis, epsilon=epsilon), want)
+
+
+@each("name", ["layer_norm", "instance_norm", "softmax", "var"])
+def test_float64_is_not_taken_for_no_dtype(x64, name):
+    function, x = getattr(jaxnorm, name), np.ones((2, 3, 4), np.float32)
+    assert [function(x, dtype=dtype).dtype for dtype in (None, np.float64, None)] == [
+        np.float32,
+        np.float64,
+        np.float32,
+    ]

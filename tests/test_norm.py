@@ -221,7 +221,7 @@ def test_buffers_between_guards(kernels, name, dtype, margin):
 @each("dtype", [BF16, F32])
 def test_a_row_has_the_same_bits_in_any_batch(kernels, name, dtype):
     function = kernels.bind(getattr(jaxnorm, name))
-    sizes = [(999, 8), (999, 72), (600, 1000), (300, 4096), (40, 40000), (20, 262144)]
+    sizes = [(999, 8), (999, 72), (4300, 1000), (1100, 4096), (40, 40000), (20, 262144)]
     batches = [Problem.draw(size, dtype).x for size in sizes]
     alone = kernels.run(lambda xs: [*map(function, xs)], [x[5:6] for x in batches])
     together = kernels.run(lambda xs: [*map(function, xs)], batches)
@@ -262,8 +262,25 @@ def test_plans_of_smaller_cards(cuda, shared_bytes, cluster, dtype):
 @each("dtype", [BF16, F32])
 def test_many_waves_of_blocks(cuda, dtype):
     cuda.library.cap_limits(resident_blocks=8)
-    shapes = [(3000, 256), (1500, 1024), (700, 1023), (300, 20000)]
+    shapes = [(3000, 256), (4300, 1024), (700, 1023), (300, 20000)]
     check_norms(cuda, "layer_norm", *(Problem.draw(shape, dtype) for shape in shapes))
+
+
+@both_norms
+@each("dtype", [F16, BF16])
+@each("walk", [0, 4])
+def test_few_rows_alone_and_in_walks(cuda, name, dtype, walk):
+    cuda.library.force_plan(walk=walk)
+    widths = [256, 520, 768, 1000, 1152, 4096, 5120, 16384]
+    check_norms(
+        cuda,
+        name,
+        *(Problem.draw((9, width), dtype) for width in widths),
+        *(
+            Problem.draw((9, width), dtype, (width,), None, parameter_type=dtype)
+            for width in widths
+        ),
+    )
 
 
 def test_more_values_than_32_bits_count(kernels, request):

@@ -15,6 +15,7 @@ namespace jaxnorm::gpu {
 template <typename T>
 struct OneType {
   static_assert(sizeof(T) == 2);
+  using Stored = T;
   using Real = float;
   static constexpr bool kUniform = true;
 

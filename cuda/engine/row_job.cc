@@ -94,6 +94,12 @@ void run_row_job(const RowJob& job, const RowKernels& kernels, WalkPlan& plan, c
   plan = {};
   plan.layout = layout;
   plan.tiling = tiling;
+  if (const void* single = kernels.single[tiling.packs];
+      single && job.has_plain_parameters && all_aligned(job.streams) && all_aligned(job.results) &&
+      takes_single_rows(layout, tiling, limits)) {
+    std::ranges::copy(job.streams, plan.streams.buffer);
+    return launch(single, {.blocks = layout.rows(), .threads = tiling.team}, argument, stream);
+  }
   if (tiling.join == Join::kWorkspace) {
     plan.summaries = SummaryTable::in(workspace, layout.rows(), tiling.tiles, job.arithmetic);
   }

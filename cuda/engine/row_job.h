@@ -10,6 +10,13 @@
 
 namespace jaxnorm::gpu {
 
+// Whether a parameter is absent, or an aligned vector of float32 or of x's type.
+inline bool is_plain(const Parameter& parameter, Dtype of_x) {
+  const bool fits = parameter.dtype == Dtype::kFloat32 || parameter.dtype == of_x;
+  const bool aligned = reinterpret_cast<uintptr_t>(parameter.data) % 16 == 0;
+  return !parameter || (fits && aligned && parameter.column_stride == 1);
+}
+
 // What one call moves. Absent buffers keep their places.
 struct RowJob {
   const RowLayout& layout;
@@ -20,6 +27,7 @@ struct RowJob {
   int summaries;                    // How many times a row calls `walk.summarize`.
   const RowTuning& tuning;
   Parameter last_read = {};  // int32. Later columns are not read. It needs kMasksOverhang.
+  bool has_plain_parameters = false;
 };
 
 // An operation's compiled kernels.
@@ -29,6 +37,7 @@ struct RowKernels {
   int max_packs;
   int tiled_packs;
   const void* one_tile[kMaxPacks + 1];  // By packs. Null where `tiled` has to serve.
+  const void* single[kMaxPacks + 1];    // The same for few rows (single_row.cuh), or null.
   const void* tiled;                    // With tiled_packs.
   const void* merge[kMaxSummaries];     // For each summary; they take MergeArguments.
 };

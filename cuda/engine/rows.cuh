@@ -6,6 +6,7 @@
 //   kTiledPacks                  optionally, less for a row that has several tiles
 //   kResidentThreads             optionally, more than a block, to bound its registers
 //   kMasksOverhang               optionally, that it needs no zeros outside the row
+//   kSuitsSingleRows             optionally, that it uses only what single_row.cuh offers
 //   kStreams, Summaries          how many inputs it reads, and a tuple of what it reduces a row to
 //   operator()(walk)             its code (row_walk.cuh)
 #pragma once
@@ -15,6 +16,7 @@
 
 #include "cuda/engine/row_job.h"
 #include "cuda/engine/row_walk.cuh"
+#include "cuda/engine/single_row.cuh"
 
 namespace jaxnorm::gpu {
 
@@ -39,6 +41,14 @@ __global__ void __launch_bounds__(kResidentThreads<Op>, 1)
   arguments.op(walk);
 }
 
+template <typename Op, int kPacks>
+__global__ void __launch_bounds__(kMaxBlockThreads, 1)
+    jaxnorm_single_rows(const __grid_constant__ RowArguments<Op> arguments) {
+  __shared__ typename Team<float>::Storage storage;
+  SingleRow<Op, kPacks> walk(arguments.plan, storage);
+  arguments.op(walk);
+}
+
 // One warp for each row.
 template <typename Summary>
 __global__ void jaxnorm_merge_tiles(const MergeArguments arguments) {
@@ -59,14 +69,23 @@ template <typename Op>
 constexpr int kTiledPacks<Op> = Op::kTiledPacks;
 
 template <typename Op>
+constexpr bool kSuitsSingleRows = false;
+template <typename Op>
+  requires requires { Op::kSuitsSingleRows; }
+constexpr bool kSuitsSingleRows<Op> = Op::kSuitsSingleRows;
+
+template <typename Op>
 RowKernels kernels_of() {
   const auto address = [](auto* kernel) { return reinterpret_cast<const void*>(kernel); };
-  RowKernels kernels{Op::kMaxPacks, kTiledPacks<Op>, {}, {}, {}};
+  RowKernels kernels{Op::kMaxPacks, kTiledPacks<Op>, {}, {}, {}, {}};
   kernels.tiled = address(jaxnorm_rows<Op, kTiledPacks<Op>, true>);
   // float64 is untuned: one kernel serves it.
   if constexpr (sizeof(typename Op::Real) == 4) {
     [&]<int... kFewer>(std::integer_sequence<int, kFewer...>) {
       ((kernels.one_tile[kFewer + 1] = address(jaxnorm_rows<Op, kFewer + 1, false>)), ...);
+      if constexpr (kSuitsSingleRows<Op>) {
+        ((kernels.single[kFewer + 1] = address(jaxnorm_single_rows<Op, kFewer + 1>)), ...);
+      }
     }(std::make_integer_sequence<int, Op::kMaxPacks>{});
   }
   [&]<typename... Summary>(std::tuple<Summary...>*) {

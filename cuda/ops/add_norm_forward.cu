@@ -13,6 +13,7 @@ struct AddNormForwardOp : Normaliser<Variant, kQuantized> {
                                      : Variant::kHasBias ? kUsualLayerParts
                                                          : 0;
   static constexpr int kMaxPacks = max_packs<typename Variant::Types>(kParts ? 2 : 3, 2);
+  [[maybe_unused]] static constexpr bool kSuitsSingleRows = kParts == 0 && !kQuantized;
 
   DropoutForward add;
 
@@ -44,7 +45,8 @@ void run(const AddNormForward& fused, Workspace workspace, Stream stream) {
                    .summaries = norm.summaries(),
                    .tuning = !parts && !norm.quantization ? kPlainTuning
                              : add.total                  ? kBusyAddNormTuning
-                                                          : kBusyNormTuning};
+                                                          : kBusyNormTuning,
+                   .has_plain_parameters = has_plain_parameters(norm)};
   const bool usual = !(parts & ~(norm.centered ? kUsualLayerParts : 0));
   with_normaliser(
       norm, {add.branch.x, add.residual, norm.y}, usual, [&]<typename Variant, bool kQuantized> {

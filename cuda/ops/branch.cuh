@@ -3,6 +3,7 @@
 #pragma once
 
 #include "cuda/ops/mask.cuh"
+#include "cuda/ops/variants.cuh"
 
 namespace jaxnorm::gpu {
 
@@ -45,7 +46,7 @@ class BranchValue {
       });
     }
     if (kParts & kGate) unrolled<Held::kSize>([&](int i) { x[i] *= gate_[i]; });
-    if (kParts & kMask) {
+    if constexpr ((kParts & kMask) != 0) {
       mask_.next_row();
       mask_.for_elements([&](int i, bool is_kept) {
         if (is_kept) total[i] = fma(x[i], mask_.factor(), total[i]);
@@ -58,7 +59,7 @@ class BranchValue {
 
  private:
   Activation activation_;
-  Mask<Real, Held::kSize / kPackSize> mask_;
+  std::conditional_t<(kParts & kMask) != 0, Mask<Real, Held::kSize / kPackSize>, Unused> mask_;
   Held bias_;
   Held gate_;
 };

@@ -9,6 +9,7 @@ template <typename Variant, bool kQuantized>
 struct NormForwardOp : Normaliser<Variant, kQuantized> {
   enum { kX, kStreams };
   static constexpr int kMaxPacks = max_packs<typename Variant::Types>(4, kQuantized ? 2 : 3);
+  [[maybe_unused]] static constexpr bool kSuitsSingleRows = !Variant::kGeneral && !kQuantized;
 
   template <typename Walk>
   JAXNORM_DEVICE void operator()(Walk& walk) const {
@@ -28,7 +29,8 @@ void run(const NormForward& norm, Workspace workspace, Stream stream) {
                    .summaries = norm.summaries(),
                    .tuning = norm.quantization  ? kBusyNormTuning
                              : norm.affine.bias ? kLayerNormTuning
-                                                : kPlainTuning};
+                                                : kPlainTuning,
+                   .has_plain_parameters = has_plain_parameters(norm)};
   with_normaliser(norm, {norm.x, norm.y}, true, [&]<typename Variant, bool kQuantized> {
     run_rows(NormForwardOp<Variant, kQuantized>{Normaliser<Variant, kQuantized>(norm)}, job,
              workspace, stream);

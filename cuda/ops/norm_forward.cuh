@@ -69,6 +69,10 @@ struct Normaliser {
   }
 };
 
+inline bool has_plain_parameters(const NormForward& norm) {
+  return is_plain(norm.affine.scale, norm.x.dtype) && is_plain(norm.affine.bias, norm.x.dtype);
+}
+
 // Calls `body.operator()<Variant, kQuantized>()`.
 template <typename Body>
 void with_normaliser(const NormForward& norm, std::initializer_list<Buffer> arrays, bool usual,

@@ -12,6 +12,7 @@
 namespace jaxnorm::gpu {
 namespace {
 
+constexpr int kWavesOfSingleRows = 2;
 // Blocks ask for later blocks' rows in a grid of at least this many waves, whose walks are at most
 // this long.
 constexpr int kWavesToReadAhead = 3, kWalkToReadAhead = 4;
@@ -139,6 +140,14 @@ RowTiling plan_tiling(const RowWork& work, const RowTuning& tuning, const Device
   tiling.shared_bytes = tiling.block_threads *
                         std::max(tiling.stages * stage_bytes, thread_bytes(work, tiling.packs));
   return tiling;
+}
+
+bool takes_single_rows(const RowLayout& layout, const RowTiling& tiling,
+                       const DeviceLimits& limits) {
+  const bool fits = layout.groups == 1 && tiling.tiles == 1 && tiling.team >= limits.warp_size &&
+                    layout.width % kPackSize == 0;
+  const int64_t threads = int64_t{limits.multiprocessors} * kMaxBlockThreads * kWavesOfSingleRows;
+  return fits && layout.rows() * tiling.team <= threads && forced.walk <= 1;
 }
 
 RowSchedule plan_schedule(const RowLayout& layout, const RowTiling& tiling, const RowTuning& tuning,

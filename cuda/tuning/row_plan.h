@@ -50,6 +50,10 @@ struct RowSchedule {
 
 RowTiling plan_tiling(const RowWork& work, const RowTuning& tuning, const DeviceLimits& limits);
 
+// Whether there are so few rows that each should have a block of its own (single_row.cuh).
+bool takes_single_rows(const RowLayout& layout, const RowTiling& tiling,
+                       const DeviceLimits& limits);
+
 // `resident_blocks` fit the device at once, and the workspace has room for `max_parts`.
 RowSchedule plan_schedule(const RowLayout& layout, const RowTiling& tiling, const RowTuning& tuning,
                           int resident_blocks, int64_t max_parts, int64_t elements_ahead);

@@ -5,6 +5,7 @@ import math
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.export import is_symbolic_dim
 
 
 def arithmetic_type(dtype: np.dtype) -> np.dtype:
@@ -44,7 +45,14 @@ class Rows:
         ).astype(jnp.uint32)
 
     def sum(self, array: Array) -> Array:
-        return array.sum(self.axes, keepdims=True)
+        """One axis at a time, the longest first: XLA's CPU code adds up to 32 values of each axis
+        in a single chain. The changes of sign keep it from joining the steps again."""
+        axes = [axis for axis in self.axes if array.shape[axis] != 1]
+        if len(axes) < 2 or any(is_symbolic_dim(array.shape[axis]) for axis in axes):
+            return array.sum(self.axes, keepdims=True)
+        for axis in sorted(axes, key=array.shape.__getitem__, reverse=True):
+            array = -array.sum(axis, keepdims=True)
+        return -array if len(axes) % 2 else array
 
     def max(self, array: Array) -> Array:
         return array.max(self.axes, keepdims=True, initial=-jnp.inf)
