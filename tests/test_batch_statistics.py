@@ -1,5 +1,7 @@
 """Batch statistics over mapped axes, and their running averages."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -63,11 +65,9 @@ def test_axis_name_joins_the_batch(cpu, x64, how, groups):
 
     args = normal((4, 3, 5), F64) + np.arange(4)[:, None, None], normal(5, F64, 1)
     for transform in (value_and_gradients, tangents, gradient_penalty):
-        got = (
-            cpu.watch(lambda t=transform: t(mapped(how, ours))(*args))
-            if transform is value_and_gradients
-            else transform(mapped(how, ours))(*args)
-        )
+        program = transform(mapped(how, ours))
+        program = program if how == "pmap" else jax.jit(program)
+        got = cpu.watch(partial(program, *args))
         assert_trees_close(got, jax.jit(transform(textbook))(*args), 1e-8)
 
 

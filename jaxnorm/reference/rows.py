@@ -45,14 +45,15 @@ class Rows:
         ).astype(jnp.uint32)
 
     def sum(self, array: Array) -> Array:
-        """One axis at a time, the longest first: XLA's CPU code adds up to 32 values of each axis
-        in a single chain. The changes of sign keep it from joining the steps again."""
+        """One axis at a time, the longest first: XLA's CPU code would add up to 32 values of each
+        axis in a single chain. A rounding that changes nothing keeps it from joining the steps."""
         axes = [axis for axis in self.axes if array.shape[axis] != 1]
-        if len(axes) < 2 or any(is_symbolic_dim(array.shape[axis]) for axis in axes):
+        symbolic = any(is_symbolic_dim(array.shape[axis]) for axis in axes)
+        if len(axes) < 2 or symbolic or array.dtype != jnp.float32:
             return array.sum(self.axes, keepdims=True)
         for axis in sorted(axes, key=array.shape.__getitem__, reverse=True):
-            array = -array.sum(axis, keepdims=True)
-        return -array if len(axes) % 2 else array
+            array = lax.reduce_precision(array.sum(axis, keepdims=True), 8, 23)
+        return array
 
     def max(self, array: Array) -> Array:
         return array.max(self.axes, keepdims=True, initial=-jnp.inf)
