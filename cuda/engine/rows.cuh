@@ -79,14 +79,18 @@ RowKernels kernels_of() {
   const auto address = [](auto* kernel) { return reinterpret_cast<const void*>(kernel); };
   RowKernels kernels{Op::kMaxPacks, kTiledPacks<Op>, {}, {}, {}, {}};
   kernels.tiled = address(jaxnorm_rows<Op, kTiledPacks<Op>, true>);
-  // float64 is untuned: one kernel serves it.
-  if constexpr (sizeof(typename Op::Real) == 4) {
+  const auto for_packs = [](auto body) {
     [&]<int... kFewer>(std::integer_sequence<int, kFewer...>) {
-      ((kernels.one_tile[kFewer + 1] = address(jaxnorm_rows<Op, kFewer + 1, false>)), ...);
-      if constexpr (kSuitsSingleRows<Op>) {
-        ((kernels.single[kFewer + 1] = address(jaxnorm_single_rows<Op, kFewer + 1>)), ...);
-      }
+      (body.template operator()<kFewer + 1>(), ...);
     }(std::make_integer_sequence<int, Op::kMaxPacks>{});
+  };
+  if constexpr (sizeof(typename Op::Real) == 4) {  // float64 is untuned: one kernel serves it.
+    for_packs(
+        [&]<int kPacks> { kernels.one_tile[kPacks] = address(jaxnorm_rows<Op, kPacks, false>); });
+  }
+  if constexpr (kSuitsSingleRows<Op>) {
+    for_packs(
+        [&]<int kPacks> { kernels.single[kPacks] = address(jaxnorm_single_rows<Op, kPacks>); });
   }
   [&]<typename... Summary>(std::tuple<Summary...>*) {
     [[maybe_unused]] int index = 0;

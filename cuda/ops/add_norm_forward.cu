@@ -13,7 +13,7 @@ struct AddNormForwardOp : Normaliser<Variant, kQuantized> {
                                      : Variant::kHasBias ? kUsualLayerParts
                                                          : 0;
   static constexpr int kMaxPacks = max_packs<typename Variant::Types>(kParts ? 2 : 3, 2);
-  [[maybe_unused]] static constexpr bool kSuitsSingleRows = kParts == 0 && !kQuantized;
+  static constexpr bool kSuitsSingleRows = kParts == 0 && !kQuantized;
 
   DropoutForward add;
 

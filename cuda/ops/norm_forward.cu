@@ -9,7 +9,7 @@ template <typename Variant, bool kQuantized>
 struct NormForwardOp : Normaliser<Variant, kQuantized> {
   enum { kX, kStreams };
   static constexpr int kMaxPacks = max_packs<typename Variant::Types>(4, kQuantized ? 2 : 3);
-  [[maybe_unused]] static constexpr bool kSuitsSingleRows = !Variant::kGeneral && !kQuantized;
+  static constexpr bool kSuitsSingleRows = !Variant::kGeneral && !kQuantized;
 
   template <typename Walk>
   JAXNORM_DEVICE void operator()(Walk& walk) const {
