@@ -3,25 +3,43 @@
 #include <algorithm>
 #include <atomic>
 #include <memory>
+#include <vector>
 
 namespace jaxnorm::cpu {
 namespace {
 
+// Each worker starts on its own run of neighbouring tasks, so that what one task prefetches is what
+// the same core needs next. It then helps with the other runs.
+//
 // Shared, because a helper may start after the loop has ended. It then finds no task, and so never
 // touches `run`.
 struct Loop {
-  Loop(int64_t tasks, const std::function<void(int64_t)>& run) : tasks(tasks), run(&run) {}
+  struct alignas(64) Cursor {
+    std::atomic<int64_t> next;
+  };
 
-  void work() {
-    for (int64_t task; (task = next.fetch_add(1, std::memory_order_relaxed)) < tasks;) {
-      (*run)(task);
-      if (done.fetch_add(1, std::memory_order_acq_rel) + 1 == tasks) done.notify_one();
+  Loop(int64_t tasks, int64_t workers, const std::function<void(int64_t)>& run)
+      : tasks(tasks), workers(workers), run(&run), cursors(workers) {
+    for (int64_t worker = 0; worker < workers; ++worker) cursors[worker].next = start_of(worker);
+  }
+
+  int64_t start_of(int64_t worker) const { return tasks * worker / workers; }
+
+  void work(int64_t worker) {
+    for (int64_t turn = 0; turn < workers; ++turn) {
+      const int64_t owner = (worker + turn) % workers, end = start_of(owner + 1);
+      std::atomic<int64_t>& next = cursors[owner].next;
+      for (int64_t task; (task = next.fetch_add(1, std::memory_order_relaxed)) < end;) {
+        (*run)(task);
+        if (done.fetch_add(1, std::memory_order_acq_rel) + 1 == tasks) done.notify_one();
+      }
     }
   }
 
   const int64_t tasks;
+  const int64_t workers;
   const std::function<void(int64_t)>* const run;
-  std::atomic<int64_t> next{0};
+  std::vector<Cursor> cursors;
   std::atomic<int64_t> done{0};
 };
 
@@ -31,11 +49,12 @@ struct Loop {
 // inside other calls cannot deadlock.
 void Threads::for_each(int64_t tasks, const std::function<void(int64_t)>& run) const {
   if (tasks == 1) return run(0);
-  const auto loop = std::make_shared<Loop>(tasks, run);
-  for (int64_t helper = 1; helper < std::min(count_, tasks); ++helper) {
-    schedule_([loop] { loop->work(); });
+  const int64_t workers = std::max<int64_t>(1, std::min(count_, tasks));
+  const auto loop = std::make_shared<Loop>(tasks, workers, run);
+  for (int64_t helper = 1; helper < workers; ++helper) {
+    schedule_([loop, helper] { loop->work(helper); });
   }
-  loop->work();
+  loop->work(0);
   for (int64_t done; (done = loop->done.load(std::memory_order_acquire)) < tasks;) {
     loop->done.wait(done, std::memory_order_acquire);
   }

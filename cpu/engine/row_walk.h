@@ -122,7 +122,7 @@ class RowWalk {
     constexpr int64_t kLeastDistance = 1024;
     const int64_t distance = greater(plan_.layout.step_stride * plan_.layout.width, kLeastDistance);
     // A row too long for the caches would be gone again by its turn.
-    return {plan_.streams, tile.offset + (plan_.tiles <= 8 ? distance : kLeastDistance)};
+    return {plan_.streams, tile.offset + (plan_.tiles <= 64 ? distance : kLeastDistance)};
   }
 
   JAXNORM_INLINE Tile tile(int64_t index) const {

@@ -50,6 +50,7 @@ class Slab {
     Tile tile;
     int64_t row;  // Along `before`, if the job is `by_row`.
     int mask;
+    Lookahead<kStreams> soon;
 
     JAXNORM_INLINE Vector<Real> number(int index, auto at) const {
       return column(at)(slab.numbers_[index]);
@@ -57,6 +58,7 @@ class Slab {
 
     // Both terms must be 0 beyond the tile's end.
     JAXNORM_INLINE void add(auto at, Vector<Real> first, Vector<Real> second) const {
+      soon.fetch(at.index);
       column(at).add_to(slab.terms_[0], first);
       column(at).add_to(slab.terms_[1], second);
     }
@@ -95,9 +97,10 @@ class Slab {
                                 ? (outer_ + 1) * layout_.before * layout_.row_length() - start_
                                 : channels_ * layout_.after;
     const bool cached = plan.round == SlabPlan::kWhole && plan.parts == 1;
-    ahead_ = cached        ? to_next
-             : plan.planar ? kSlabColumns
-                           : layout_.row_length() * 2 * plan.stacked_rows;
+    near_ = plan.planar
+                ? kSlabColumns
+                : layout_.row_length() * ceil_div<int64_t>(kSlabColumns, channels_ * layout_.after);
+    ahead_ = cached ? to_next : near_;
   }
 
   int64_t outer() const { return outer_; }
@@ -146,19 +149,23 @@ class Slab {
           terms_[1][place] = 0;
         }
         for (int64_t row = first; row < lesser(first + batch, end_row_); ++row) {
-          Run run{*this, {}, row, plan_.planar ? kPlanarColumns - 1 : -1};
+          Tile tile{};
           if (plan_.planar) {
             const int64_t column = tiles > 1 ? row % tiles * kTileWidth : 0;
-            run.tile.offset =
+            tile.offset =
                 start_ + (tiles > 1 ? row / tiles : row) * row_length + turn * after + column;
-            run.tile.size = lesser<int64_t>(kTileWidth, after - column);
+            tile.size = lesser<int64_t>(kTileWidth, after - column);
           } else {
             const int64_t top = row * plan_.stacked_rows;
-            run.tile.offset = start_ + top * row_length;
-            run.tile.size =
+            tile.offset = start_ + top * row_length;
+            tile.size =
                 lesser<int64_t>(plan_.stacked_rows, layout_.before - top) * channels_ * after;
           }
-          body(run);
+          body(Run{*this,
+                   tile,
+                   row,
+                   plan_.planar ? kPlanarColumns - 1 : -1,
+                   {plan_.streams, tile.offset + near_}});
         }
         if (kPooling != kNothing) pool<kPooling>(turn);
       }
@@ -270,7 +277,8 @@ class Slab {
   const int64_t start_;
   const int64_t first_row_;
   const int64_t end_row_;
-  int64_t ahead_;
+  int64_t near_;   // How far ahead a sweep that adds fetches,
+  int64_t ahead_;  // and one that writes.
   // The lists are a little apart, so that one place of each does not fall in one cache set.
   alignas(64) Real numbers_[kMaxNumbers][kSlabColumns + 32];
   alignas(64) Real terms_[2][kSlabColumns + 32];

@@ -134,7 +134,7 @@ RowTiling plan_tiling(const RowWork& work, const RowTuning& tuning, const Device
   tiling.bursts = forced_or(forced.bursts, tuning.bursts && !is_latency_bound ? 2 : 1) == 2;
   const bool deep =
       tiling.join != Join::kCluster && (!tiling.bursts || stage_bytes < tuning.prefetch_bytes);
-  const int wanted_stages = forced_or(forced.stages, deep ? kMaxStages : kMinStages);
+  const int wanted_stages = forced_or(forced.stages, deep ? tuning.most_stages : kMinStages);
   const int fitting_stages = shared_bytes / kMaxBlockThreads / stage_bytes;
   tiling.stages = std::clamp(std::min(wanted_stages, fitting_stages), kMinStages, kMaxStages);
   tiling.shared_bytes = tiling.block_threads *

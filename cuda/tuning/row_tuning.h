@@ -1,6 +1,8 @@
 // The row engine's tuning, as data.
 #pragma once
 
+#include "cuda/tuning/limits.h"
+
 namespace jaxnorm::gpu {
 
 // Accuracy sets this bound: a thread adds a walk's terms of a column sum one after another.
@@ -19,6 +21,7 @@ struct RowTuning {
   // With bursts, a thread whose share of a row is smaller than this keeps two rows on their way,
   // not one.
   int prefetch_bytes = 32;
+  int most_stages = kMaxStages;
   // The most rows that a team takes. Short walks keep the grid's accesses close together in memory,
   // which is worth 7% of Hopper's bandwidth, but each walk starts by loading its parameters.
   int plain_walk = kLongestWalk;
@@ -44,7 +47,7 @@ inline constexpr RowTuning kActivationTuning{.bursts = false, .plain_walk = 16, 
 
 // For norms with dropout or quantisation, which instructions bound as much as memory does, unless
 // they write a second array.
-inline constexpr RowTuning kBusyNormTuning{.bursts = false};
+inline constexpr RowTuning kBusyNormTuning{.bursts = false, .most_stages = 2};
 inline constexpr RowTuning kBusyAddNormTuning{.prefetch_bytes = 64};
 
 // Every walk stores a part of each column sum, so there should be few.
