@@ -267,3 +267,9 @@ def test_masks_are_not_expanded(kernels):
 def test_errors(keywords, error, message):
     with pytest.raises(error, match=message):
         jaxnorm.softmax(jnp.ones(4), **keywords)
+
+
+@both
+def test_large_results_of_odd_width(kernels, name):
+    """Large enough for the CPU to write past its caches, in rows that start anywhere in a line."""
+    check_softmax(kernels, name, Attention.draw((85, 50257)))

@@ -50,11 +50,15 @@ struct Place {
 };
 
 template <typename Real, typename Body>
-JAXNORM_INLINE void for_vectors(int size, Body body) {
-  int index = 0;
+JAXNORM_INLINE void for_vectors(int index, int end, Body body) {
 #pragma GCC unroll 2
-  for (; index + kLanes<Real> <= size; index += kLanes<Real>) body(Place<Real, true>{index});
-  if (index < size) body(Place<Real, false>{index, size - index});
+  for (; index + kLanes<Real> <= end; index += kLanes<Real>) body(Place<Real, true>{index});
+  if (index < end) body(Place<Real, false>{index, end - index});
+}
+
+template <typename Real, typename Body>
+JAXNORM_INLINE void for_vectors(int size, Body body) {
+  for_vectors<Real>(0, size, body);
 }
 
 // Folds `body(place, state)` into several states, then joins them with `merge(a, b)`. That hides

@@ -14,6 +14,8 @@ constexpr int64_t kShortestRow = 256;
 constexpr int64_t kCachedElements = 1 << 18;
 // but fewer slabs than this are split anyway, for the threads' sake.
 constexpr int64_t kFewSlabs = 16;
+// Working out a channel's numbers costs as much as a hundred of its values, in each part.
+constexpr int64_t kLongPart = 1024;
 
 int choose_slab_channels(const ColumnLayout& layout, bool planar, bool may_split_groups) {
   const int64_t channels = layout.channels(), members = layout.members;
@@ -51,8 +53,10 @@ SlabPlan plan_slabs(const ColumnJob& job, int64_t max_parts) {
                           : ceil_div<int64_t>(layout.before, plan.stacked_rows);
   const int64_t elements = plan.slab_channels * layout.per_channel();
   const bool whole = elements <= kCachedElements && layout.outer * plan.slabs >= kFewSlabs;
-  const int64_t parts =
-      whole ? 1 : std::max<int64_t>(1, std::min(ceil_div(elements, kTaskElements), max_parts));
+  const int64_t long_parts = std::max(layout.per_channel() / kLongPart,
+                                      ceil_div(2 * kFewSlabs, layout.outer * plan.slabs));
+  const int64_t wanted = std::min({ceil_div(elements, kTaskElements), long_parts, max_parts});
+  const int64_t parts = whole ? 1 : std::max<int64_t>(1, wanted);
   plan.part_rows = ceil_div(plan.rows, parts);
   plan.parts = ceil_div(plan.rows, plan.part_rows);
   plan.streaming = layout.elements() * size_of(job.arithmetic) >= kStreamingBytes;

@@ -17,7 +17,8 @@
 
 namespace jaxnorm::cpu::JAXNORM_ISA {
 
-template <typename Real, int kStreams>
+// kPeels (tile.h) is for operations whose long rows are often of odd width, as vocabularies are.
+template <typename Real, int kStreams, bool kPeels = false>
 class RowWalk {
  public:
   RowWalk(const WalkPlan& plan, const WalkTask& task, int64_t walk)
@@ -120,7 +121,11 @@ class RowWalk {
   JAXNORM_INLINE Lookahead<kStreams> next_row_of(Tile tile) const {
     // Far enough ahead to cover memory's latency, also when rows are short.
     constexpr int64_t kLeastDistance = 1024;
-    const int64_t distance = greater(plan_.layout.step_stride * plan_.layout.width, kLeastDistance);
+    const RowLayout& layout = plan_.layout;
+    // A short walk over rows that lie apart is followed by one over their neighbours.
+    if (layout.step_stride > 1 && plan_.part_steps * layout.width <= kTaskElements / 2)
+      return {plan_.streams, tile.offset + layout.width};
+    const int64_t distance = greater(layout.step_stride * layout.width, kLeastDistance);
     // A row too long for the caches would be gone again by its turn.
     return {plan_.streams, tile.offset + (plan_.tiles <= 64 ? distance : kLeastDistance)};
   }
@@ -138,7 +143,7 @@ class RowWalk {
   int64_t row_;
   int64_t step_;
   int64_t end_step_;
-  TileWriter<Real> writer_;
+  TileWriter<Real, kPeels> writer_;
 };
 
 // Flattened: an operation's lambdas must all melt into its loops.

@@ -283,7 +283,7 @@ class Slab {
   alignas(64) Real numbers_[kMaxNumbers][kSlabColumns + 32];
   alignas(64) Real terms_[2][kSlabColumns + 32];
   PerChannel<Two<double>> pooled_;
-  TileWriter<Real> writer_;
+  TileWriter<Real, false> writer_;
 };
 
 // Flattened: an operation's lambdas must all melt into its loops.

@@ -45,8 +45,12 @@ class Lookahead {
   uintptr_t element_bytes_[kStreams];
 };
 
-template <typename Real>
+// With kPeels, large results bypass the caches also where tiles do not start at a cache line. That
+// asks for values at any index, and costs short rows a tenth of their speed.
+template <typename Real, bool kPeels>
 class TileWriter {
+  static constexpr int kLine = 64 / sizeof(Real);
+
  public:
   explicit TileWriter(bool streaming) : streaming_(streaming) {}
 
@@ -56,16 +60,28 @@ class TileWriter {
                             Value value) {
     const bool in_place = result && size_of(result.dtype) == sizeof(Real);
     Real* const target = in_place ? result.as<Real>() + tile.offset : converted_.values;
+    const auto write_run = [&](int begin, int end, bool streaming) {
+      for_vectors<Real>(begin, end, [&](auto at) {
+        lookahead.fetch(at.index);
+        const Vector<Real> vector = value(at);
+        if (at.kWhole && streaming) return store_streaming(target + at.index, vector);
+        at.store(target, vector);
+      });
+    };
     // Whole cache lines only: one that also took an ordinary store would be written twice.
-    const bool streaming =
-        in_place && streaming_ &&
-        (reinterpret_cast<uintptr_t>(target) | tile.size * sizeof(Real)) % 64 == 0;
-    for_vectors<Real>(tile.size, [&](auto at) {
-      lookahead.fetch(at.index);
-      const Vector<Real> vector = value(at);
-      if (at.kWhole && streaming) return store_streaming(target + at.index, vector);
-      at.store(target, vector);
-    });
+    const int head = -reinterpret_cast<uintptr_t>(target) / sizeof(Real) % kLine;
+    const bool streams = in_place && streaming_, whole_lines = (head | tile.size % kLine) == 0;
+    if constexpr (kPeels) {
+      const bool peels = streams && (whole_lines || tile.size >= 32 * kLine);
+      const int last_line_end = tile.size - (tile.size - head) % kLine;
+      for (int begin = 0, end; begin < tile.size; begin = end) {
+        const bool streaming = peels && begin == head;
+        end = streaming ? last_line_end : peels && begin < head ? head : tile.size;
+        write_run(begin, end, streaming);
+      }
+    } else {
+      write_run(0, tile.size, streams && whole_lines);
+    }
     if (result && !in_place) {
       narrow(result.dtype, target, tile.size,
              result.as<char>() + tile.offset * size_of(result.dtype));

@@ -7,7 +7,7 @@ namespace JAXNORM_ISA {
 namespace {
 
 template <typename Real>
-void walk_rows(RowWalk<Real, 1>& walk, const CrossEntropyBackward& loss) {
+void walk_rows(RowWalk<Real, 1, true>& walk, const CrossEntropyBackward& loss) {
   const Classes& classes = loss.classes;
   const Real smoothing = classes.smoothing, spread = classes.smoothing / classes.layout.width;
   const SoftCap<Real> cap(classes.soft_cap);

@@ -8,7 +8,7 @@ namespace {
 
 // Where y is 0 the cotangent may be anything, as that of a logarithm is.
 template <typename Real>
-void from_result(RowWalk<Real, 2>& walk, const SoftmaxBackward& softmax, Real scale) {
+void from_result(RowWalk<Real, 2, true>& walk, const SoftmaxBackward& softmax, Real scale) {
   Input<Real> result(softmax.y), cotangent(softmax.dy);
   while (walk.next_row()) {
     Sum<Real> mean;
@@ -31,7 +31,7 @@ void from_result(RowWalk<Real, 2>& walk, const SoftmaxBackward& softmax, Real sc
 }
 
 template <typename Real>
-void from_logits(RowWalk<Real, 2>& walk, const SoftmaxBackward& softmax,
+void from_logits(RowWalk<Real, 2, true>& walk, const SoftmaxBackward& softmax,
                  LogitsReader<Real>& reader) {
   Input<Real> cotangent(softmax.dy);
   Derived<Real> logits;
@@ -78,7 +78,7 @@ void from_logits(RowWalk<Real, 2>& walk, const SoftmaxBackward& softmax,
 }
 
 template <typename Real>
-void walk_rows(RowWalk<Real, 2>& walk, const SoftmaxBackward& softmax) {
+void walk_rows(RowWalk<Real, 2, true>& walk, const SoftmaxBackward& softmax) {
   LogitsReader<Real> reader(walk, softmax.logits);
   softmax.y ? from_result(walk, softmax, reader.scale) : from_logits(walk, softmax, reader);
 }

@@ -7,7 +7,7 @@ namespace JAXNORM_ISA {
 namespace {
 
 template <typename Real>
-void walk_rows(RowWalk<Real, 1>& walk, const SoftmaxForward& softmax) {
+void walk_rows(RowWalk<Real, 1, true>& walk, const SoftmaxForward& softmax) {
   LogitsReader<Real> reader(walk, softmax.logits);
   Scratch<Real> scratch;
   Real* const held = scratch.values;
