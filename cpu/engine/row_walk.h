@@ -22,7 +22,12 @@ template <typename Real, int kStreams, bool kPeels = false>
 class RowWalk {
  public:
   RowWalk(const WalkPlan& plan, const WalkTask& task, int64_t walk)
-      : plan_(plan), task_(task), walk_(walk), group_(walk / plan.parts), writer_(plan.streaming) {
+      : plan_(plan),
+        task_(task),
+        walk_(walk),
+        group_(walk / plan.parts),
+        ahead_(prefetch_distance(plan)),
+        writer_(plan.streaming) {
     const RowLayout& layout = plan.layout;
     const int64_t first_step = walk % plan.parts * plan.part_steps;
     step_ = first_step - 1;
@@ -118,16 +123,20 @@ class RowWalk {
   }
 
  private:
-  JAXNORM_INLINE Lookahead<kStreams> next_row_of(Tile tile) const {
+  static int64_t prefetch_distance(const WalkPlan& plan) {
     // Far enough ahead to cover memory's latency, also when rows are short.
     constexpr int64_t kLeastDistance = 1024;
-    const RowLayout& layout = plan_.layout;
+    const RowLayout& layout = plan.layout;
     // A short walk over rows that lie apart is followed by one over their neighbours.
-    if (layout.step_stride > 1 && plan_.part_steps * layout.width <= kTaskElements / 2)
-      return {plan_.streams, tile.offset + layout.width};
-    const int64_t distance = greater(layout.step_stride * layout.width, kLeastDistance);
+    if (layout.step_stride > 1 && plan.part_steps * layout.width <= kTaskElements / 2)
+      return layout.width;
     // A row too long for the caches would be gone again by its turn.
-    return {plan_.streams, tile.offset + (plan_.tiles <= 64 ? distance : kLeastDistance)};
+    if (plan.tiles > 64) return kLeastDistance;
+    return greater(layout.step_stride * layout.width, kLeastDistance);
+  }
+
+  JAXNORM_INLINE Lookahead<kStreams> next_row_of(Tile tile) const {
+    return {plan_.streams, tile.offset + ahead_};
   }
 
   JAXNORM_INLINE Tile tile(int64_t index) const {
@@ -140,6 +149,7 @@ class RowWalk {
   const WalkTask& task_;
   int64_t walk_;
   int64_t group_;
+  int64_t ahead_;
   int64_t row_;
   int64_t step_;
   int64_t end_step_;

@@ -69,9 +69,11 @@ class TileWriter {
       });
     };
     // Whole cache lines only: one that also took an ordinary store would be written twice.
-    const int head = -reinterpret_cast<uintptr_t>(target) / sizeof(Real) % kLine;
-    const bool streams = in_place && streaming_, whole_lines = (head | tile.size % kLine) == 0;
+    const uintptr_t address = reinterpret_cast<uintptr_t>(target);
+    const bool streams = in_place && streaming_;
+    const bool whole_lines = (address | tile.size * sizeof(Real)) % 64 == 0;
     if constexpr (kPeels) {
+      const int head = -address / sizeof(Real) % kLine;
       const bool peels = streams && (whole_lines || tile.size >= 32 * kLine);
       const int last_line_end = tile.size - (tile.size - head) % kLine;
       for (int begin = 0, end; begin < tile.size; begin = end) {
