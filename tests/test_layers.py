@@ -47,6 +47,12 @@ def three_steps(case, driver, variables):
     return steps
 
 
+@pytest.fixture(autouse=True)
+def _defined_initial_state(monkeypatch):
+    """Equinox's moving averages start as `jnp.empty`, which on a GPU holds anything."""
+    monkeypatch.setattr(jnp, "empty", lambda shape, dtype=None: jnp.full(shape, 7, dtype))
+
+
 def assert_alike(got, want, tolerance):
     assert jax.tree.structure(got) == jax.tree.structure(want)
     for (path, a), b in zip(jax.tree.leaves_with_path(got), jax.tree.leaves(want), strict=True):
