@@ -26,7 +26,7 @@ def modules_of(framework):
 
 @pytest.fixture
 def native(monkeypatch):
-    """Layers have no `implementation` keyword, and the default may choose XLA for small arrays."""
+    """Layers have no `implementation` keyword. With this, a call that finds no kernel fails."""
     monkeypatch.setenv("JAXNORM_IMPLEMENTATION", "native")
 
 
