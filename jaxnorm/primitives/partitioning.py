@@ -125,7 +125,7 @@ def _by_shard_map(sharding: Any, on_mesh: Callable[..., Any]) -> Program:
 def _by_custom_partitioning(
     ctx: Context, call: Call, whole: Program, on_mesh: Callable[..., Any]
 ) -> Program:
-    count, x64 = compat.device_count(ctx), jax.config.jax_enable_x64
+    count, x64 = compat.device_count(ctx), jax.enable_x64.value
 
     def split(_: Any, operands: Any, results: Any) -> Any:
         arrays = [*operands, *results]
