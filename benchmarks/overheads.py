@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from . import report
-from .models import OURS, Norms, draw_weights, plain_norms
+from .models import OURS, Norms, decode, draw_weights, plain_norms
 
 _LAYERS, _WIDTH = 48, 256
 _IMPORTS = """
@@ -47,11 +47,7 @@ def compile_seconds(norms: Norms) -> float:
     """Of a deep model's loss and gradients, from cold caches."""
 
     def loss(layers: Any, x: Array) -> Array:
-        total = x
-        for weights in layers:
-            y, total = norms.add_rms_norm(x, total, weights["scale"])
-            x = y @ weights["matrix"]
-        return jnp.mean(x * x)
+        return jnp.mean(jnp.square(decode(norms, layers, x)))
 
     shapes = {"scale": (_WIDTH,), "matrix": (_WIDTH, _WIDTH)}
     args = [draw_weights(shapes, jnp.float32, 0)] * _LAYERS, jnp.ones((64, _WIDTH))

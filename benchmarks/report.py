@@ -6,7 +6,6 @@ import statistics
 from collections.abc import Sequence
 from pathlib import Path
 
-from . import charts
 from .inputs import MODES
 from .result import Result, contenders
 
@@ -38,6 +37,8 @@ def table(results: Sequence[Result]) -> str:
 
 def write(results: Sequence[Result], setting: dict[str, str], folder: Path) -> str:
     """Writes the files, and returns the table."""
+    from . import charts  # Only here: the commands that print a table need no Matplotlib.
+
     folder.mkdir(parents=True, exist_ok=True)
     heading = ", ".join(f"{name} {value}" for name, value in setting.items())
     legend = "Percent of the copy limit: forward / forward + backward."
