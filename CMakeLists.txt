@@ -9,9 +9,14 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 include_directories(${PROJECT_SOURCE_DIR})
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra>")
 
-find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module
-             ${SKBUILD_SABI_COMPONENT})
-find_package(nanobind CONFIG REQUIRED)
+option(JAXNORM_DRIVERS "Build the programs of tests/native in place of the Python modules" OFF)
+if(JAXNORM_DRIVERS)
+  find_package(Python 3.11 REQUIRED COMPONENTS Interpreter)
+else()
+  find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module
+               ${SKBUILD_SABI_COMPONENT})
+  find_package(nanobind CONFIG REQUIRED)
+endif()
 
 execute_process(
   COMMAND ${Python_EXECUTABLE} -c "import jaxlib; print(jaxlib.__path__[0])"
@@ -22,11 +27,16 @@ list(TRANSFORM ffi_sources PREPEND common/ffi/)
 add_library(jaxnorm_ffi OBJECT ${ffi_sources})
 target_include_directories(jaxnorm_ffi SYSTEM PUBLIC ${jaxlib_dir}/include)
 
-# A back end's Python module. It exports only its entry point, so that it cannot clash with another
-# library's copy of the CUDA runtime or of XLA's headers.
+# The Python module around a back end's kernels. It exports only its entry point, so that it cannot
+# clash with another library's copy of the CUDA runtime or of XLA's headers.
 function(jaxnorm_module name)
-  nanobind_add_module(${name} STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS NB_DOMAIN jaxnorm ${ARGN})
-  target_link_libraries(${name} PRIVATE jaxnorm_ffi)
+  if(JAXNORM_DRIVERS)
+    add_executable(driver${name} ${PROJECT_SOURCE_DIR}/tests/native/driver${name}.cc)
+    target_link_libraries(driver${name} PRIVATE jaxnorm_ffi ${ARGN})
+    return()
+  endif()
+  nanobind_add_module(${name} STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS NB_DOMAIN jaxnorm module.cc)
+  target_link_libraries(${name} PRIVATE jaxnorm_ffi ${ARGN})
   if(APPLE)
     target_link_options(${name} PRIVATE LINKER:-exported_symbol,_PyInit_${name})
   else()
@@ -51,8 +61,17 @@ string(JSON cuda_wanted GET "${cuda_setup}" wanted)
 if(NOT DEFINED JAXNORM_CUDA)
   set(JAXNORM_CUDA ${cuda_wanted})
 endif()
-message(STATUS "jaxnorm: CUDA kernels ${JAXNORM_CUDA}")
-if(JAXNORM_CUDA)
+if(NOT DEFINED JAXNORM_ROCM)
+  set(JAXNORM_ROCM $ENV{JAXNORM_ROCM})
+endif()
+if(JAXNORM_ROCM AND JAXNORM_CUDA)
+  message(FATAL_ERROR "One build serves one vendor: set JAXNORM_CUDA=OFF or JAXNORM_ROCM=OFF.")
+elseif(JAXNORM_ROCM)
+  include(tools/enable_hip.cmake)
+  add_subdirectory(cuda)
+elseif(JAXNORM_CUDA)
   include(tools/enable_cuda.cmake)
   add_subdirectory(cuda)
+else()
+  message(STATUS "jaxnorm: no GPU kernels")
 endif()

@@ -4,6 +4,7 @@ import argparse
 import importlib.metadata
 import importlib.util
 import os
+from functools import partial
 from pathlib import Path
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # PyTorch shares the card.
@@ -64,10 +65,10 @@ def run(workload: Workload, values: int, dtype: jnp.dtype, peers: list[str]) -> 
     args = inputs.draw(operation.arguments, shape, dtype)
     passes = dict(zip(inputs.MODES, operation.passes_in(dtype, shape), strict=False))
     programs = {("copy", "", ""): timing.copy_program(args[0])}
+    # A workload with a target holds the kernels to it. Any other shows what users get.
+    ours = partial(operation.ours, implementation="native" if workload.target else None)
     for mode in passes:
-        programs["jaxnorm", mode, ""] = inputs.program(
-            operation.ours, mode, args, operation.varying
-        )
+        programs["jaxnorm", mode, ""] = inputs.program(ours, mode, args, operation.varying)
         for peer in peers:
             forms = peer_programs(peer, workload, mode, args)
             programs |= {(peer, mode, form): program for form, program in forms.items()}

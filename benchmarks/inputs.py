@@ -20,7 +20,7 @@ def _normal(seed: int, shape: tuple[int, ...], dtype: Any) -> Array:
 
 def draw(kinds: Sequence[str], shape: tuple[int, ...], dtype: Any) -> list[Array]:
     """Activations have `dtype`. Parameters are float32."""
-    real = jnp.promote_types(dtype, jnp.float32)
+    real = jnp.float64 if dtype == jnp.float64 else jnp.float32
     types = {
         "activation": (shape, dtype),
         "skip": (shape, dtype),

@@ -21,7 +21,7 @@ class Operation:
     arguments: tuple[str, ...]
     # The bytes that any implementation must move, in units of x: forward, and with backward.
     passes: tuple[float, ...]
-    ours: Function
+    ours: Function  # Takes the keyword `implementation`.
     xla: Mapping[str, Function]  # Its honest forms. The fastest counts.
     more_bytes: int = 0  # For each value, in arrays whose type does not follow x's.
 
@@ -53,114 +53,112 @@ def _both_variances(function: Function, **keywords: Any) -> dict[str, Function]:
     }
 
 
-def _native(function: Function, **keywords: Any) -> Function:
-    return partial(function, implementation="native", **keywords)
-
-
 _AFFINE = ("activation", "parameter", "parameter")
 
 OPERATIONS = {
     "layer_norm": Operation(
         _AFFINE,
         (2, 5),
-        _native(jaxnorm.layer_norm),
+        jaxnorm.layer_norm,
         _both_variances(plain.layer_norm),
     ),
     "rms_norm": Operation(
-        ("activation", "parameter"), (2, 5), _native(jaxnorm.rms_norm), {"plain": plain.rms_norm}
+        ("activation", "parameter"), (2, 5), jaxnorm.rms_norm, {"plain": plain.rms_norm}
     ),
     "adaptive_layer_norm": Operation(
         ("activation", "per_sample", "per_sample"),
         (2, 5),
-        _native(jaxnorm.layer_norm, scale_offset=1.0),
+        partial(jaxnorm.layer_norm, scale_offset=1.0),
         _both_variances(plain.layer_norm, offset=1),
     ),
     "add_rms_norm": Operation(
         ("activation", "skip", "parameter"),
         (4, 8),
-        _native(jaxnorm.add_rms_norm),
+        jaxnorm.add_rms_norm,
         {"plain": plain.add_rms_norm},
     ),
     "dropout_add_layer_norm": Operation(
         ("activation", "activation", "parameter", "parameter", "parameter", "key"),
         (3, 8),
-        lambda x, residual, x_bias, scale, bias, key: _native(jaxnorm.add_layer_norm)(
-            x, residual, scale, bias, x_bias=x_bias, rate=RATE, key=key
+        lambda x, residual, x_bias, scale, bias, key, **choice: jaxnorm.add_layer_norm(
+            x, residual, scale, bias, x_bias=x_bias, rate=RATE, key=key, **choice
         )[0],
         _both_generators(_both_variances(plain.dropout_add_layer_norm)),
     ),
     "dropout_add": Operation(
         ("activation", "skip", "key"),
         (3, 5),
-        lambda x, residual, key: _native(jaxnorm.dropout_add)(x, residual, rate=RATE, key=key),
+        lambda x, residual, key, **choice: jaxnorm.dropout_add(
+            x, residual, rate=RATE, key=key, **choice
+        ),
         _both_generators({"plain": plain.dropout_add}),
     ),
     "bias_gelu_dropout": Operation(
         ("activation", "parameter", "key"),
         (2, 5),
-        lambda x, bias, key: _native(jaxnorm.bias_act_dropout)(x, bias, rate=RATE, key=key),
+        lambda x, bias, key, **choice: jaxnorm.bias_act_dropout(
+            x, bias, rate=RATE, key=key, **choice
+        ),
         _both_generators({"plain": plain.bias_gelu_dropout}),
     ),
     "layer_norm_int8": Operation(
         _AFFINE,
         (1,),
-        _native(jaxnorm.layer_norm, quantize=jaxnorm.Quantize(jnp.int8)),
+        partial(jaxnorm.layer_norm, quantize=jaxnorm.Quantize(jnp.int8)),
         _both_variances(plain.layer_norm_int8),
         more_bytes=1,
     ),
-    "softmax": Operation(
-        ("activation",), (2, 5), _native(jaxnorm.softmax), {"plain": plain.softmax}
-    ),
+    "softmax": Operation(("activation",), (2, 5), jaxnorm.softmax, {"plain": plain.softmax}),
     "masked_softmax": Operation(
         ("activation", "mask"),
         (2, 5),
-        lambda x, bias: _native(jaxnorm.softmax)(x, bias=bias),
+        lambda x, bias, **choice: jaxnorm.softmax(x, bias=bias, **choice),
         {"plain": plain.softmax},
     ),
     # Against the bytes of the unmasked one, so that a share above 100 is time saved.
     "causal_softmax": Operation(
         ("activation",),
         (2, 5),
-        _native(jaxnorm.softmax, causal=True),
+        partial(jaxnorm.softmax, causal=True),
         {"plain": partial(plain.softmax, causal=True)},
     ),
     "log_softmax": Operation(
-        ("activation",), (2, 5), _native(jaxnorm.log_softmax), {"plain": plain.log_softmax}
+        ("activation",), (2, 5), jaxnorm.log_softmax, {"plain": plain.log_softmax}
     ),
     "cross_entropy": Operation(
         ("activation", "labels"),
         (1, 3),
-        _native(jaxnorm.cross_entropy),
+        jaxnorm.cross_entropy,
         {"plain": plain.cross_entropy},
     ),
     "group_norm_silu": Operation(
         _AFFINE,
         (2, 5),
-        _native(jaxnorm.group_norm, num_groups=GROUPS, activation="silu"),
+        partial(jaxnorm.group_norm, num_groups=GROUPS, activation="silu"),
         _both_variances(plain.group_norm_silu),
     ),
     "group_norm_silu_nchw": Operation(
         ("activation", "of_axis_1", "of_axis_1"),
         (2, 5),
-        _native(jaxnorm.group_norm, num_groups=GROUPS, activation="silu", channel_axis=1),
+        partial(jaxnorm.group_norm, num_groups=GROUPS, activation="silu", channel_axis=1),
         _both_variances(plain.group_norm_silu_nchw),
     ),
     "instance_norm": Operation(
-        _AFFINE, (2, 5), _native(jaxnorm.instance_norm), _both_variances(plain.instance_norm)
+        _AFFINE, (2, 5), jaxnorm.instance_norm, _both_variances(plain.instance_norm)
     ),
     "batch_norm_relu": Operation(
         _AFFINE,
         (3, 8),
-        _native(jaxnorm.batch_norm, activation="relu"),
+        partial(jaxnorm.batch_norm, activation="relu"),
         _both_variances(plain.batch_norm_relu),
     ),
     "var_mean": Operation(
-        ("activation",), (1, 3), _native(jaxnorm.var_mean, axis=-1), _both_variances(plain.var_mean)
+        ("activation",), (1, 3), partial(jaxnorm.var_mean, axis=-1), _both_variances(plain.var_mean)
     ),
     "layer_norm_axis_0": Operation(
         ("activation", "of_axis_0", "of_axis_0"),
         (2, 5),
-        _native(jaxnorm.layer_norm, axis=0),
+        partial(jaxnorm.layer_norm, axis=0),
         _both_variances(plain.layer_norm_axis_0),
     ),
 }

@@ -41,6 +41,9 @@ struct Buffer {
 
   JAXNORM_INLINE explicit operator bool() const { return data != nullptr; }
 
+  // Whether it can be moved in 16-byte vectors. XLA's own buffers can.
+  bool is_aligned() const { return reinterpret_cast<uintptr_t>(data) % 16 == 0; }
+
   template <typename T>
   JAXNORM_INLINE T* as() const {
     return static_cast<T*>(data);

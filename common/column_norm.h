@@ -150,25 +150,22 @@ struct ColumnNormBackward {
     return {sums.g * scale, sums.g_normalised * scale};
   }
 
-  template <typename Real>
-  JAXNORM_INLINE void add_stats_cotangents(NormGradientLine<Real>& line, int64_t outer,
-                                           int64_t group, Real rstd, Real per_value) const {
-    const auto at = [&](const Table& table) { return table.real_at<Real>(outer, group); };
-    const Real of_variance = at(dvariance), of_mean = at(dmean);
-    const Real of_stretch = at(dstretch), of_shift = at(dshift);
-    if (dvariance) line.slope += 2 * per_value * of_variance / rstd;
-    if (dmean) line.shift += per_value * of_mean;
-    if (dstretch) line.slope += rstd * of_stretch;
-    if (dshift) line.shift += rstd * of_shift;
-  }
-
   // dx = g * rstd + (x - mean) * rstd * slope + shift
   template <bool kWithStatsCotangents = true, typename Real>
   JAXNORM_INLINE NormGradientLine<Real> line_of(int64_t outer, int64_t group,
                                                 const ChannelLine<Real>& channel,
                                                 NormGradientSums<Real> sums, Real per_value) const {
     NormGradientLine<Real> line(sums, channel.rstd, per_value);
-    if (kWithStatsCotangents) add_stats_cotangents(line, outer, group, channel.rstd, per_value);
+    if constexpr (kWithStatsCotangents) {
+      const Real of_variance = dvariance.real_at<Real>(outer, group);
+      const Real of_mean = dmean.real_at<Real>(outer, group);
+      const Real of_stretch = dstretch.real_at<Real>(outer, group);
+      const Real of_shift = dshift.real_at<Real>(outer, group);
+      if (dvariance) line.slope += 2 * per_value * of_variance / channel.rstd;
+      if (dmean) line.shift += per_value * of_mean;
+      if (dstretch) line.slope += channel.rstd * of_stretch;
+      if (dshift) line.shift += channel.rstd * of_shift;
+    }
     line.shift += channel.shift * line.slope;
     return line;
   }

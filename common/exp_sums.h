@@ -16,7 +16,7 @@ inline constexpr Real kNan = std::numeric_limits<Real>::quiet_NaN();
 
 template <typename Real>
 JAXNORM_INLINE Real exp_of(Real value) {
-#ifdef __CUDA_ARCH__
+#ifdef JAXNORM_ON_GPU
   return sizeof(Real) == 4 ? __expf(value) : exp(value);
 #else
   return sizeof(Real) == 4 ? __builtin_expf(value) : __builtin_exp(value);
@@ -25,7 +25,7 @@ JAXNORM_INLINE Real exp_of(Real value) {
 
 template <typename Real>
 JAXNORM_INLINE Real log_of(Real value) {
-#ifdef __CUDA_ARCH__
+#ifdef JAXNORM_ON_GPU
   return log(value);
 #else
   return sizeof(Real) == 4 ? __builtin_logf(value) : __builtin_log(value);

@@ -14,7 +14,7 @@ inline constexpr Real kShrink = std::is_same_v<Real, float> ? 0x1p-80 : 0x1p-600
 
 template <typename Real>
 JAXNORM_INLINE bool is_finite(Real value) {
-#ifdef __CUDA_ARCH__
+#ifdef JAXNORM_ON_GPU
   return isfinite(value);
 #else
   return __builtin_isfinite(value);
@@ -30,7 +30,7 @@ struct Count {
   JAXNORM_INLINE explicit Count(Real count) : value(count), reciprocal(1 / count) {}
 
   JAXNORM_INLINE friend Real operator/(Real sum, const Count& count) {
-#ifdef __CUDA_ARCH__
+#ifdef JAXNORM_ON_GPU
     // One Newton step, in place of a division's ten instructions and branch.
     const Real estimate = sum * count.reciprocal;
     return fma(fma(-estimate, count.value, sum), count.reciprocal, estimate);
@@ -81,7 +81,7 @@ struct Moments {
     const Real whole = variance();
     const bool fits = is_finite(whole);
     const Real square = fits ? whole + epsilon : shrunk_variance;
-#ifdef __CUDA_ARCH__
+#ifdef JAXNORM_ON_GPU
     return (fits ? 1 : shrink) * rsqrt(square);
 #else
     return (fits ? 1 : shrink) / static_cast<Real>(__builtin_sqrt(square));

@@ -4,10 +4,15 @@
 #include <cstdint>
 #include <cstring>
 
+#ifdef __HIP__
+#include <hip/hip_runtime.h>  // nvcc includes its own unasked.
+#endif
+
 // Shared code is always inlined: a copy compiled for AVX-512 must never become a symbol that the
 // linker could hand to the baseline build.
-#if defined(__CUDACC__)
+#if defined(__CUDACC__) || defined(__HIP__)
 #define JAXNORM_INLINE __host__ __device__ __forceinline__
+#define JAXNORM_DEVICE __device__ __forceinline__
 #define JAXNORM_INLINE_LAMBDA
 #define JAXNORM_UNROLL _Pragma("unroll")
 #else
@@ -16,7 +21,20 @@
 #define JAXNORM_UNROLL _Pragma("GCC unroll 16")
 #endif
 
+#if defined(__CUDA_ARCH__) || defined(__HIP_DEVICE_COMPILE__)
+#define JAXNORM_ON_GPU
+#endif
+
 namespace jaxnorm {
+
+#ifdef JAXNORM_DEVICE
+// Calls `body(i)` for each i below kCount, unrolled, so that arrays indexed by i stay in registers.
+template <int kCount, typename Body>
+JAXNORM_DEVICE void unrolled(Body body) {
+  JAXNORM_UNROLL
+  for (int i = 0; i < kCount; ++i) body(i);
+}
+#endif
 
 template <typename Real>
 inline constexpr Real kLog2E = 1.4426950408889634;

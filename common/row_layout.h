@@ -28,19 +28,20 @@ struct RowLayout {
 
   JAXNORM_INLINE int64_t rows() const { return groups * steps; }
 
-  // `Index` lets the GPU divide in 32 bits.
+  // For a group that exists. `Index` lets the GPU divide in 32 bits.
   template <typename Index, typename Strides>
   JAXNORM_INLINE int64_t offset(Index group, const Strides& strides) const {
+    if (group_axes == 0) return 0;
     int64_t total = 0;
-#ifdef __CUDA_ARCH__
+#ifdef JAXNORM_ON_GPU
 #pragma unroll 1
 #endif
-    for (int axis = 0; axis < group_axes; ++axis) {
+    for (int axis = 0; axis < group_axes - 1; ++axis) {
       const Index size = static_cast<Index>(group_size[axis]);
       total += static_cast<int64_t>(group % size) * strides[axis];
       group /= size;
     }
-    return total;
+    return total + static_cast<int64_t>(group) * strides[group_axes - 1];
   }
 };
 

@@ -7,8 +7,9 @@
 
 namespace jaxnorm {
 
-// A row has at most ceil((width + 7) / kNarrowestTile) tiles.
-inline constexpr int kNarrowestTile = 2048;
+// A row has at most ceil((width + 7) / narrowest_tile) tiles, if `stream_bytes` are read for each
+// element. Two rows of such a tile fit the smallest card's shared memory.
+constexpr int narrowest_tile(int stream_bytes) { return lesser(2048, 16384 / stream_bytes); }
 // An operation reduces a row at most this often, each time to at most this many numbers.
 inline constexpr int kMaxSummaries = 2;
 inline constexpr int kMaxSummarySize = 8;

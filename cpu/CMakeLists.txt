@@ -1,5 +1,5 @@
-jaxnorm_module(_cpu module.cc core/isa.cc core/threads.cc engine/column_job.cc engine/row_job.cc
-               engine/sum_parts.cc)
+add_library(jaxnorm_cpu OBJECT core/isa.cc core/threads.cc engine/column_job.cc engine/row_job.cc
+            engine/sum_parts.cc)
 
 list(TRANSFORM operations REPLACE "(.+)" "ops/\\1.cc" OUTPUT_VARIABLE vector_sources)
 list(APPEND vector_sources core/convert.cc core/random.cc)
@@ -9,12 +9,17 @@ function(add_build isa)
   add_library(jaxnorm_${isa} OBJECT ${vector_sources})
   target_compile_definitions(jaxnorm_${isa} PRIVATE JAXNORM_ISA=${isa})
   target_compile_options(jaxnorm_${isa} PRIVATE -O2 -fno-math-errno -ffp-contract=fast ${ARGN})
-  target_link_libraries(_cpu PRIVATE jaxnorm_${isa})
+  target_sources(jaxnorm_cpu INTERFACE $<TARGET_OBJECTS:jaxnorm_${isa}>)
 endfunction()
 
 add_build(baseline)
-if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+# Asked of the compiler, as core/isa.h does: on macOS the target need not be the build's machine.
+include(CheckCXXSymbolExists)
+check_cxx_symbol_exists(__x86_64__ "" JAXNORM_FOR_X86)
+if(JAXNORM_FOR_X86)
   set(avx2 -mavx2 -mfma -mf16c)
   add_build(avx2 ${avx2})
   add_build(avx512 ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
 endif()
+
+jaxnorm_module(_cpu jaxnorm_cpu)

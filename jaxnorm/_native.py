@@ -11,8 +11,8 @@ from types import ModuleType
 
 import jax
 
-_XLA_PLATFORMS = {"cpu": "cpu", "cuda": "CUDA"}
-_REBUILD = "reinstall jaxnorm on this machine with `JAXNORM_CUDA=ON pip install --no-cache-dir .`"
+GPU_PLATFORMS = ("cuda", "rocm")
+_XLA_PLATFORMS = {"cpu": "cpu", "cuda": "CUDA", "rocm": "ROCM"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,19 +68,21 @@ def why_no_kernels(platform: str) -> str:
     if platform not in LIBRARIES:
         return f"jaxnorm has no kernels for {platform}"
     library = LIBRARIES[platform]
-    if platform != "cuda":
+    if platform not in GPU_PLATFORMS:
         return library.problem
+    command = f"JAXNORM_{platform.upper()}=ON pip install --no-cache-dir ."
+    rebuild = f"reinstall jaxnorm on this machine with `{command}`"
     if library.module is None:
-        return f"{library.problem}: {_REBUILD}"
+        return f"{library.problem}: {rebuild}"
     try:
-        devices = jax.local_devices(backend="cuda")
+        devices = jax.local_devices(backend=platform)
     except RuntimeError:  # The program is being exported for another machine.
         return ""
     # One card of each kind: a look at a card opens it.
     for device in {device.device_kind: device for device in reversed(devices)}.values():
         if error := library.module.why_unusable(device.local_hardware_id):
             built = f"kernels for architectures {library.module.architectures}"
-            return f"jaxnorm's {built} cannot run on {device.device_kind} ({error}): {_REBUILD}"
+            return f"jaxnorm's {built} cannot run on {device.device_kind} ({error}): {rebuild}"
     return ""
 
 

@@ -35,8 +35,9 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation
     it is. A call whose results are unused is not listed, and one in a loop is listed once.
 
     Returns:
-        Rows with the fields `op`, `shape`, `dtype`, `implementation` ("cuda", "cpu" or "xla") and
-        `reason`, which says why a call takes plain JAX or a transpose. They print as a table.
+        Rows with the fields `op`, `shape`, `dtype`, `implementation` ("cuda", "rocm", "cpu" or
+        "xla") and `reason`, which says why a call takes plain JAX or a transpose. They print as a
+        table.
 
     Examples:
         >>> gradient = jax.grad(lambda x: jaxnorm.rms_norm(x)[0])

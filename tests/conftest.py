@@ -20,6 +20,7 @@ from harness import BACKENDS, KERNEL_BACKENDS  # noqa: E402
 
 def pytest_addoption(parser):
     parser.addoption("--huge", action="store_true", help="also run the tests on over 2**31 values")
+    parser.addoption("--driver", help="a command that runs test_engines.py's kernels (driver.py)")
 
 
 def pytest_report_header():
@@ -50,10 +51,7 @@ def cuda():
     if len(KERNEL_BACKENDS) < 2:
         pytest.skip("needs a GPU")
     yield KERNEL_BACKENDS[1]
-    KERNEL_BACKENDS[1].library.cap_limits()
-    KERNEL_BACKENDS[1].library.force_plan()
-    KERNEL_BACKENDS[1].library.force_slabs()
-    KERNEL_BACKENDS[1].library.force_folds()
+    KERNEL_BACKENDS[1].library.override()
 
 
 @pytest.fixture

@@ -40,6 +40,7 @@ _QUICK_COMPILER = (
 class Backend:
     name: str
     device: jax.Device
+    library: object
 
     def __str__(self):
         return self.name
@@ -47,10 +48,6 @@ class Backend:
     @property
     def implementation(self):
         return "xla" if self.name == "xla" else "native"
-
-    @property
-    def library(self):
-        return _native.LIBRARIES[self.device.platform.replace("gpu", "cuda")].module
 
     def bind(self, function):
         return partial(function, implementation=self.implementation)
@@ -63,20 +60,27 @@ class Backend:
         assert (self.library.calls() > before) == (self.name != "xla")
         return results
 
+    def compile(self, function, leaves):
+        sweeps = self.device.platform == "cpu" and len(leaves) > 12
+        return jax.jit(function, compiler_options=_QUICK_COMPILER if sweeps else None)
+
     def run(self, function, *args):
         """`jit(function)(*args)` as NumPy arrays. x64 is on if an argument needs it."""
         leaves = jax.tree.leaves(args)
         wide = any(getattr(leaf, "dtype", None) == F64 for leaf in leaves)
-        sweeps = self.device.platform == "cpu" and len(leaves) > 12
-        program = jax.jit(function, compiler_options=_QUICK_COMPILER if sweeps else None)
+        program = self.compile(function, leaves)
         with jax.enable_x64(wide or jax.config.jax_enable_x64):
             return jax.device_get(self.watch(lambda: program(*args)))
 
 
-KERNEL_BACKENDS = [Backend("cpu", jax.devices("cpu")[0])]
+def _backend(name, device):
+    return Backend(name, device, _native.LIBRARIES[device.platform.replace("gpu", "cuda")].module)
+
+
+KERNEL_BACKENDS = [_backend("cpu", jax.devices("cpu")[0])]
 if jax.default_backend() == "gpu":
-    KERNEL_BACKENDS.append(Backend("cuda", jax.devices()[0]))
-BACKENDS = [*KERNEL_BACKENDS, Backend("xla", jax.devices()[0])]
+    KERNEL_BACKENDS.append(_backend("cuda", jax.devices()[0]))
+BACKENDS = [*KERNEL_BACKENDS, _backend("xla", jax.devices()[0])]
 
 
 def normal(shape, dtype=F32, seed=0, mean=0.0, std=1.0):

@@ -213,7 +213,7 @@ def test_every_cpu_build(cpu_build, layout, dtype):
 
 @each("limits", [(0, 1), (64 << 10, 1), (99 << 10, 1), (0, 8)])
 def test_the_plans_of_smaller_cards(cuda, limits):
-    cuda.library.cap_limits(*limits)
+    cuda.library.override(shared_bytes=limits[0], cluster_blocks=limits[1])
     check_channels(
         cuda,
         *(
@@ -226,7 +226,7 @@ def test_the_plans_of_smaller_cards(cuda, limits):
 
 @both_layouts
 def test_blocks_that_read_ahead(cuda, layout):
-    cuda.library.force_slabs(ahead_kilobytes=128)
+    cuda.library.override(ahead_kilobytes=128)
     check_channels(cuda, draw("group_norm", layout, (37, 8, 8, 640), BF16, 32, activation="silu"))
 
 

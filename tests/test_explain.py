@@ -106,9 +106,9 @@ def test_a_platform_without_kernels_gets_plain_jax():
         lowered_for("tpu", implementation="native")
 
 
-@each("platform, cure", [("cuda", "JAXNORM_CUDA=ON pip install"), ("rocm", "no kernels for rocm")])
+@each("platform, cure", [("cuda", "JAXNORM_CUDA=ON pip install"), ("rocm", "JAXNORM_ROCM=ON pip")])
 def test_a_gpu_without_a_library_warns_once(monkeypatch, platform, cure):
-    monkeypatch.setitem(_native.LIBRARIES, "cuda", _native.Library(None, "it is missing"))
+    monkeypatch.setitem(_native.LIBRARIES, platform, _native.Library(None, "it is missing"))
     monkeypatch.setattr(_native, "why_no_kernels", _native.why_no_kernels.__wrapped__)
     lowering._warn_once.cache_clear()
     with pytest.warns(UserWarning, match=cure) as caught:

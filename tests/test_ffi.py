@@ -33,8 +33,8 @@ class RawCall:
         return dataclasses.replace(self, attributes=attributes)
 
 
-def raw_calls(backend, case, shape=(3, 4, 10)):
-    """The custom calls that a case really makes."""
+def record_calls(function, *args):
+    """The custom calls that a function really makes."""
     calls, real = [], jax.ffi.ffi_call
 
     def recording(target, results, **options):
@@ -46,8 +46,12 @@ def raw_calls(backend, case, shape=(3, 4, 10)):
         return call
 
     with mock.patch.object(jax.ffi, "ffi_call", recording):
-        jax.jit(value_and_gradients(backend.bind(case.ours))).lower(*case.arguments(shape, F32))
+        jax.jit(function).lower(*args)
     return calls
+
+
+def raw_calls(backend, case, shape=(3, 4, 10)):
+    return record_calls(value_and_gradients(backend.bind(case.ours)), *case.arguments(shape, F32))
 
 
 def spoilt(call):

@@ -254,23 +254,23 @@ def test_the_backward_pass_keeps_little(backend):
 @each("shared_bytes, cluster", [(64 << 10, 1), (99 << 10, 1), (0, 8)])
 @each("dtype", [BF16, F32])
 def test_plans_of_smaller_cards(cuda, shared_bytes, cluster, dtype):
-    cuda.library.cap_limits(shared_bytes, cluster)
+    cuda.library.override(shared_bytes=shared_bytes, cluster_blocks=cluster)
     widths = [256, 1023, 4096, 8192, 16384, 20001, 140000]
     check_norms(cuda, "layer_norm", *(Problem.draw((19, width), dtype) for width in widths))
 
 
 @each("dtype", [BF16, F32])
 def test_many_waves_of_blocks(cuda, dtype):
-    cuda.library.cap_limits(resident_blocks=8)
+    cuda.library.override(resident_blocks=8, direct=1)
     shapes = [(3000, 256), (4300, 1024), (700, 1023), (300, 20000)]
     check_norms(cuda, "layer_norm", *(Problem.draw(shape, dtype) for shape in shapes))
 
 
 @both_norms
 @each("dtype", [F16, BF16])
-@each("walk", [0, 4])
-def test_few_rows_alone_and_in_walks(cuda, name, dtype, walk):
-    cuda.library.force_plan(walk=walk)
+@each("direct", [0, 1, 2])
+def test_rows_alone_and_in_walks(cuda, name, dtype, direct):
+    cuda.library.override(direct=direct)
     widths = [256, 520, 768, 1000, 1152, 4096, 5120, 16384]
     check_norms(
         cuda,

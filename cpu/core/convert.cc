@@ -1,5 +1,7 @@
 #include "cpu/core/convert.h"
 
+#include "common/rounding.h"
+
 namespace jaxnorm::cpu::JAXNORM_ISA {
 namespace {
 
@@ -20,30 +22,10 @@ JAXNORM_INLINE Bytes to_bytes(Words words) {
 #endif
 }
 
-// The bits of a positive float with kMantissa bits after the point, whose smallest normal number is
-// 2^kLeast, from those of a float32 within its range.
-template <int kMantissa, int kLeast>
-JAXNORM_INLINE Words round_magnitude(Words size) {
-  constexpr int kDropped = 23 - kMantissa;
-  // This number's last bit is worth one subnormal step, so adding it rounds.
-  constexpr uint32_t kRounder = (127 + kLeast + kDropped) << 23;
-  const Words tiny = Words(Floats(size) + Floats(splat(kRounder))) - kRounder;
-  const Words half_step = ((1u << (kDropped - 1)) - 1) + (size >> kDropped & 1);
-  const Words normal = (size - ((126u + kLeast) << 23) + half_step) >> kDropped;
-  return size < (127u + kLeast) << 23 ? tiny : normal;
-}
-
-struct Int8 {
+template <typename Format>
+struct Quantised {
   JAXNORM_INLINE static Bytes narrow(Floats values) {
-    return to_bytes(Words((values == values ? values : Floats{}) + 0x1.8p23f) & 0xff);
-  }
-};
-
-template <int kMantissa, int kLeast>
-struct Float8 {
-  JAXNORM_INLINE static Bytes narrow(Floats values) {
-    const Words bits = Words(values), size = round_magnitude<kMantissa, kLeast>(bits & 0x7fffffff);
-    return to_bytes((values == values ? size : splat(0x7fu)) | (bits >> 24 & 0x80));
+    return to_bytes(Format::template bits_of<Words>(values));
   }
 };
 
@@ -53,9 +35,7 @@ struct Bfloat16 {
   }
 
   JAXNORM_INLINE static Halves narrow(Floats values) {
-    const auto bits = bits_as<Words>(values);
-    const Words rounded = values == values ? bits + 0x7fff + (bits >> 16 & 1) : bits | 0x400000;
-    return __builtin_convertvector(rounded >> 16, Halves);
+    return __builtin_convertvector(bfloat16_bits<Words>(values), Halves);
   }
 };
 
@@ -81,7 +61,7 @@ struct Float16 {
     return bits_as<Halves>(_mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
 #else
     const Words bits = bits_as<Words>(values), size = bits & 0x7fffffff;
-    Words half = round_magnitude<10, -14>(size);
+    Words half = round_magnitude<10, -14, Floats>(size);
     half = size >= bits_as<uint32_t>(65536.0f) ? splat(0x7c00u) : half;
     half = values == values ? half : splat(0x7e00u);
     return __builtin_convertvector(half | (bits >> 16 & 0x8000), Halves);
@@ -140,11 +120,11 @@ void narrow(Dtype dtype, const float* source, int count, void* target) {
     case Dtype::kFloat16:
       return narrow_as<Float16>(source, count, target);
     case Dtype::kFloat8E4m3:
-      return narrow_as<Float8<3, -6>>(source, count, target);
+      return narrow_as<Quantised<Float8E4m3Format>>(source, count, target);
     case Dtype::kFloat8E5m2:
-      return narrow_as<Float8<2, -14>>(source, count, target);
+      return narrow_as<Quantised<Float8E5m2Format>>(source, count, target);
     default:
-      return narrow_as<Int8>(source, count, target);
+      return narrow_as<Quantised<Int8Format>>(source, count, target);
   }
 }
 

@@ -16,7 +16,20 @@ constexpr int64_t kLongestSum = 256;
 constexpr int64_t kFewWalks = 16;
 constexpr int64_t kManyTiles = 32;
 
-static_assert(kTileWidth >= kMaxSummaries * kNarrowestTile, "a tile has a place for each summary");
+static_assert(kTileWidth >= kMaxSummaries * narrowest_tile(1),
+              "a tile has a place for each summary");
+
+int64_t prefetch_distance(const WalkPlan& plan) {
+  // Far enough ahead to cover memory's latency, also when rows are short.
+  constexpr int64_t kLeastDistance = 1024;
+  const RowLayout& layout = plan.layout;
+  // A short walk over rows that lie apart is followed by one over their neighbours.
+  if (layout.step_stride > 1 && plan.part_steps * layout.width <= kTaskElements / 2)
+    return layout.width;
+  // A row too long for the caches would be gone again by its turn.
+  if (plan.tiles > 64) return kLeastDistance;
+  return std::max(layout.step_stride * layout.width, kLeastDistance);
+}
 
 WalkPlan plan_walks(const RowJob& job, Workspace& workspace) {
   const RowLayout& layout = job.layout;
@@ -39,6 +52,7 @@ WalkPlan plan_walks(const RowJob& job, Workspace& workspace) {
   plan.part_steps =
       ceil_div(layout.steps, std::min(parts, parts_that_fit(layout, job.sums, workspace)));
   plan.parts = ceil_div(layout.steps, plan.part_steps);
+  plan.ahead = prefetch_distance(plan);
   return plan;
 }
 

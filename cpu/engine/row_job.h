@@ -26,6 +26,7 @@ struct WalkPlan {
   int64_t tiles;       // In a row.
   int64_t parts;       // A group's rows are split into this many walks,
   int64_t part_steps;  // each this long.
+  int64_t ahead;       // How far ahead inputs are fetched, in elements.
   bool streaming;      // Whether results are too large to stay in the caches.
   // When a row's tiles are split among tasks, each round stores one more summary for every tile.
   bool split_rows;

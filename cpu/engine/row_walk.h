@@ -26,7 +26,7 @@ class RowWalk {
         task_(task),
         walk_(walk),
         group_(walk / plan.parts),
-        ahead_(prefetch_distance(plan)),
+        ahead_(plan.ahead),
         writer_(plan.streaming) {
     const RowLayout& layout = plan.layout;
     const int64_t first_step = walk % plan.parts * plan.part_steps;
@@ -123,18 +123,6 @@ class RowWalk {
   }
 
  private:
-  static int64_t prefetch_distance(const WalkPlan& plan) {
-    // Far enough ahead to cover memory's latency, also when rows are short.
-    constexpr int64_t kLeastDistance = 1024;
-    const RowLayout& layout = plan.layout;
-    // A short walk over rows that lie apart is followed by one over their neighbours.
-    if (layout.step_stride > 1 && plan.part_steps * layout.width <= kTaskElements / 2)
-      return layout.width;
-    // A row too long for the caches would be gone again by its turn.
-    if (plan.tiles > 64) return kLeastDistance;
-    return greater(layout.step_stride * layout.width, kLeastDistance);
-  }
-
   JAXNORM_INLINE Lookahead<kStreams> next_row_of(Tile tile) const {
     return {plan_.streams, tile.offset + ahead_};
   }

@@ -1,7 +1,7 @@
 // Messages between the blocks of a cluster (sm_90 and later). Plans for older cards use none.
 #pragma once
 
-#include "cuda/core/vendor.cuh"
+#include "cuda/core/team.cuh"
 #include "cuda/tuning/limits.h"
 
 namespace jaxnorm::gpu {
@@ -58,8 +58,17 @@ class ClusterMail {
 #endif
   }
 
-  // Posts `message`, which all the block's threads hold, and returns that of block `sender`.
-  // A block barrier must separate two exchanges: it is what frees the inbox of the one before.
+  // Merges the summaries of all `blocks`. All of a block's threads hold its own.
+  // A block barrier must separate two calls: it is what frees the inbox of the one before.
+  template <typename Summary>
+  JAXNORM_DEVICE Summary merge_all(Summary summary, int block, int blocks) {
+    const int sender = threadIdx.x & (~0u >> __clz(blocks - 1));
+    summary = exchange(summary, block, blocks, sender);
+    return merge_lanes(sender < blocks ? summary : Summary{}, blocks);
+  }
+
+ private:
+  // Posts `message`, and returns that of block `sender`.
   template <typename Message>
   JAXNORM_DEVICE Message exchange(Message message, int block, int blocks, int sender) {
 #if __CUDA_ARCH__ >= 900
@@ -93,7 +102,6 @@ class ClusterMail {
     return message;
   }
 
- private:
 #if __CUDA_ARCH__ >= 900
   JAXNORM_DEVICE static uint32_t address_of(const void* shared) {
     return static_cast<uint32_t>(__cvta_generic_to_shared(shared));

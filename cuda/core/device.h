@@ -6,11 +6,9 @@
 
 #include "cuda/tuning/limits.h"
 
-struct CUstream_st;
-
 namespace jaxnorm::gpu {
 
-using Stream = CUstream_st*;
+using Stream = struct VendorsStream*;
 
 struct LaunchShape {
   int64_t blocks = 1;
@@ -19,11 +17,13 @@ struct LaunchShape {
   int cluster_blocks = 1;
 };
 
-// Those of the device that XLA made current, under any cap that `cap_limits` set.
-DeviceLimits current_limits();
+template <typename Argument>
+const void* address_of(void (*kernel)(Argument)) {
+  return reinterpret_cast<const void*>(kernel);
+}
 
-// Makes plans behave as on a smaller card, so that tests can reach them. 0 lifts a cap.
-void cap_limits(int shared_bytes_per_block, int cluster_blocks, int resident_blocks);
+// Those of the device that XLA made current.
+DeviceLimits current_limits();
 
 // How many blocks of this shape the current device runs at once.
 int resident_blocks(const void* kernel, const LaunchShape& shape);

@@ -71,6 +71,39 @@ JAXNORM_DEVICE T narrow(Real value) {
   }
 }
 
+// A run of kLanes lanes owns kPacks consecutive spans of columns, a pack for each lane in each.
+// Every access then covers whole sectors, and a thread's packs lie at constant distances.
+template <int kPacks, int kLanes = kRunLanes>
+struct Runs {
+  static constexpr int kPackStride = kLanes * kPackSize;
+
+  // In a tile, of the thread with this rank in the team.
+  JAXNORM_DEVICE static int first_column(int rank) {
+    return ((rank & -kLanes) * kPacks + (rank & (kLanes - 1))) * kPackSize;
+  }
+};
+
+// A bit for each element of the pack at `column` whose own column is from 0 to below `end`.
+JAXNORM_DEVICE uint32_t pack_bits(int column, int end) {
+  const uint32_t below_end = (1u << lesser(greater(end - column, 0), kPackSize)) - 1;
+  return below_end & (0xffu << lesser(greater(-column, 0), kPackSize));
+}
+
+// A bit for each boolean of those aligned packs that are `wanted(p)`.
+template <int kPacks, typename Wanted>
+JAXNORM_DEVICE uint32_t load_flags(const uint8_t* source, int pack_stride, Wanted wanted) {
+  uint2 packs[kPacks] = {};
+  unrolled<kPacks>([&](int p) {
+    if (wanted(p)) packs[p] = *reinterpret_cast<const uint2*>(source + p * pack_stride);
+  });
+  // The product gathers the lowest bits of four bytes in its top byte.
+  const auto gather = [](uint32_t bytes) { return (bytes & 0x01010101) * 0x01020408 >> 24; };
+  uint32_t bits = 0;
+  unrolled<kPacks>(
+      [&](int p) { bits |= (gather(packs[p].x) | gather(packs[p].y) << 4) << p * kPackSize; });
+  return bits;
+}
+
 template <typename T>
 struct Pack {
   static constexpr int kVectors = kPackSize * sizeof(T) / sizeof(uint4);
@@ -82,6 +115,27 @@ struct Pack {
     Pack pack;
     unrolled<kVectors>(
         [&](int v) { pack.vector[v] = static_cast<const uint4*>(source)[v * stride]; });
+    return pack;
+  }
+
+  // Zeros unless `wanted`. vendor/nvidia.cuh explains kCached.
+  template <bool kCached>
+  JAXNORM_DEVICE static Pack load_if(bool wanted, const T* source) {
+    Pack pack;
+    unrolled<kVectors>([&](int v) {
+      pack.vector[v] = load_vector_if<kCached>(wanted, reinterpret_cast<const uint4*>(source) + v);
+    });
+    return pack;
+  }
+
+  // Only the elements whose bit is set, and zeros.
+  JAXNORM_DEVICE static Pack load_part(uint32_t bits, const T* source) {
+    T elements[kPackSize] = {};
+    unrolled<kPackSize>([&](int e) {
+      if (bits >> e & 1) elements[e] = source[e];
+    });
+    Pack pack;
+    memcpy(&pack, elements, sizeof pack);
     return pack;
   }
 
@@ -124,6 +178,8 @@ struct Pack {
 template <typename Real, int kPacks>
 struct Values {
   static constexpr int kSize = kPacks * kPackSize;
+  static_assert(kSize <= 32, "one bit of a word for each element");
+  static constexpr uint32_t kEveryElement = ~0u >> (32 - kSize);
 
   Real element[kSize];
 
@@ -137,6 +193,23 @@ struct Values {
   JAXNORM_DEVICE Real operator[](int i) const { return element[i]; }
   JAXNORM_DEVICE Real* pack(int p) { return element + p * kPackSize; }
   JAXNORM_DEVICE const Real* pack(int p) const { return element + p * kPackSize; }
+
+  // Sets the elements whose bit is not in `kept`.
+  JAXNORM_DEVICE void mask(uint32_t kept, Real filler) {
+    kept = opaque(kept);
+    if (kept == kEveryElement) return;
+    unrolled<kSize>([&](int i) { element[i] = kept >> i & 1 ? element[i] : filler; });
+  }
+
+  // The values that an array of this type would hold.
+  template <typename Types>
+  JAXNORM_DEVICE Values rounded(Dtype dtype) const {
+    Values values;
+    Types::with(dtype, [&]<typename T>(T) {
+      unrolled<kPacks>([&](int p) { Pack<T>::from(pack(p)).widen_to(values.pack(p)); });
+    });
+    return values;
+  }
 };
 
 }  // namespace jaxnorm::gpu

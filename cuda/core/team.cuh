@@ -75,6 +75,8 @@ class Team {
     constexpr Bits kSign = Bits{1} << (8 * sizeof(Bits) - 1);
     Bits bits = bits_as<Bits>(value);
     bits = value != value ? ~Bits{0} : bits & kSign ? ~bits : bits | kSign;
+    // No warp_max may be conditional: CUDA 13.0's ptxas can give it the wrong predicate.
+    const Bits of_warp = warp_max(bits);
     if (size_ < kWarpSize) {
 #pragma unroll
       for (int distance = 1; distance < kWarpSize / 2; distance *= 2) {
@@ -82,13 +84,13 @@ class Team {
         if (distance < size_) bits = greater(bits, other);
       }
     } else {
-      bits = warp_max(bits);
+      bits = of_warp;
     }
     if (size_ > kWarpSize) {
       const Four four = exchange(bits_as<Real>(bits));
       bits = greater(greater(bits_as<Bits>(four.a), bits_as<Bits>(four.b)),
                      greater(bits_as<Bits>(four.c), bits_as<Bits>(four.d)));
-      if (size_ > 4 * kWarpSize) bits = warp_max(bits);
+      bits = warp_max(bits);
     }
     return bits_as<Real>(bits & kSign ? bits ^ kSign : ~bits);
   }

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <functional>
 
 #include "cuda/engine/sum_parts.h"
 
@@ -14,8 +15,9 @@ bool for_all_arrays(const ColumnJob& job, auto holds) {
          std::ranges::all_of(job.results, absent_or_holds);
 }
 
-void describe_rows(SlabLaunch& slabs, const ColumnJob& job, const SlabWork& work) {
-  const SlabPlan& plan = slabs.plan;
+LaunchShape describe(SlabLaunch& slabs, const SlabPlan& plan, const ColumnJob& job,
+                     const SlabWork& work) {
+  slabs.plan = plan;
   int offset = 0;
   for (size_t s = 0; s < job.streams.size(); ++s) {
     slabs.streams[s] = job.streams[s];
@@ -42,15 +44,17 @@ void describe_rows(SlabLaunch& slabs, const ColumnJob& job, const SlabWork& work
   slabs.by_row_lanes = Divisor(plan.row_lanes);
   slabs.by_run = Divisor(plan.run);
   slabs.by_members = Divisor(layout.members);
+  return {.blocks = layout.outer * plan.slabs * plan.parts,
+          .threads = plan.threads,
+          .shared_bytes = plan.shared_bytes,
+          .cluster_blocks = plan.join == Join::kCluster ? plan.parts : 1};
 }
 
 }  // namespace
 
 int ColumnJob::vector() const {
   const Dtype dtype = streams[0].dtype;
-  const bool aligned = for_all_arrays(*this, [](const Buffer& buffer) {
-    return reinterpret_cast<uintptr_t>(buffer.data) % 16 == 0;
-  });
+  const bool aligned = for_all_arrays(*this, std::mem_fn(&Buffer::is_aligned));
   if (!aligned || dtype == Dtype::kFloat64) return 1;
   const bool uniform = size_of(dtype) == 2 && for_all_arrays(*this, [&](const Buffer& buffer) {
                          return buffer.dtype == dtype;
@@ -71,33 +75,27 @@ void run_column_job(const ColumnJob& job, const ColumnKernels& kernels, SlabLaun
     rest.take(row_sums * layout.outer * layout.before *
               ceil_div<int64_t>(layout.groups, kNarrowestRowSum) * size_of(arithmetic));
   }
-  const SlabWork work{
-      .layout = layout,
-      .vector = job.vector(),
-      .element_bytes = size_of(job.streams[0].dtype),
-      .real_bytes = size_of(arithmetic),
-      .streams = static_cast<int>(std::ranges::count_if(job.streams, &Buffer::data)),
-      .summarizes = job.summarizes,
-      .rereads = job.summarizes && job.applies,
-      .has_row_numbers = job.has_row_numbers,
-      .sums_rows = row_sums > 0,
-      .resident_threads = kernels.resident_threads,
-      .max_parts = ChannelTable::parts_that_fit(layout, arithmetic, rest)};
+  SlabWork work{.layout = layout,
+                .vector = job.vector(),
+                .element_bytes = size_of(job.streams[0].dtype),
+                .real_bytes = size_of(arithmetic),
+                .streams = static_cast<int>(std::ranges::count_if(job.streams, &Buffer::data)),
+                .summarizes = job.summarizes,
+                .rereads = job.summarizes && job.applies,
+                .has_row_numbers = job.has_row_numbers,
+                .sums_rows = row_sums > 0,
+                .resident_threads = kernels.resident_threads,
+                .max_parts = ChannelTable::parts_that_fit(layout, arithmetic, rest)};
   slabs = {};
   slabs.layout = layout;
-  const SlabPlan& plan = slabs.plan = plan_slabs(work, limits);
-  describe_rows(slabs, job, work);
+  const SlabPlan plan = plan_slabs(work, limits);
+  LaunchShape shape = describe(slabs, plan, job, work);
   void* places[kMaxSums] = {};
   const PartialSums sums =
       place_sums(layout.outer, layout.before, job.row_sums, plan.slabs, workspace, places);
   std::copy_n(places, std::size(slabs.row_sums), slabs.row_sums);
 
-  const LaunchShape shape{.blocks = layout.outer * plan.slabs * plan.parts,
-                          .threads = plan.threads,
-                          .shared_bytes = plan.shared_bytes,
-                          .cluster_blocks = plan.join == Join::kCluster ? plan.parts : 1};
-  const bool lean = kernels.lean && plan.resident && job.is_usual;
-  if (lean) slabs.read_ahead = plan_read_ahead(work, plan, limits);
+  const bool lean = kernels.lean && plan.resident && work.rereads && job.is_usual;
   if (plan.join == Join::kWorkspace) {
     slabs.summaries = ChannelTable::in(workspace, layout, plan.parts, arithmetic);
     const int64_t members = kernels.merges_groups ? layout.members : 1;
@@ -110,7 +108,18 @@ void run_column_job(const ColumnJob& job, const ColumnKernels& kernels, SlabLaun
            stream);
     if (!job.applies) return;
     slabs.has_summaries = true;
+    if (!work.sums_rows) {  // Those have their places in the slabs of the first plan.
+      work.summarizes = false;
+      SlabPlan applied = plan_slabs(work, limits);
+      applied.join = Join::kWorkspace;
+      shape = describe(slabs, applied, job, work);
+    }
   }
+  const bool one_type = std::ranges::all_of(job.streams, [&](const Buffer& stream) {
+    return !stream || (stream.is_aligned() && stream.dtype == job.streams[0].dtype);
+  });
+  slabs.backwards = slabs.has_summaries && !slabs.plan.resident;
+  if (slabs.plan.resident && one_type) slabs.read_ahead = plan_read_ahead(work, slabs.plan, limits);
   launch(lean ? kernels.lean : kernels.slabs, shape, argument, stream);
   if (sums.count > 0) sum_parts(sums, stream);
 }

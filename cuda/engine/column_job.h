@@ -33,6 +33,7 @@ struct SlabLaunch {
   ColumnLayout layout;
   SlabPlan plan;
   bool has_summaries;  // Under Join::kWorkspace: whether an earlier launch has merged them.
+  bool backwards;      // A second reading starts with what the first left in L2.
   ChannelTable summaries;
   int merge_team;
   Buffer streams[kMaxSlabStreams];

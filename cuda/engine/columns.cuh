@@ -21,8 +21,8 @@ struct SlabArguments {
 };
 
 template <typename Op>
-__global__ void __launch_bounds__(kSlabThreads, sizeof(typename Op::Real) == 4 ? Op::kBlocks : 1)
-    jaxnorm_columns(const __grid_constant__ SlabArguments<Op> arguments) {
+JAXNORM_KERNEL(kSlabThreads, sizeof(typename Op::Real) == 4 ? Op::kBlocks : 1)
+jaxnorm_columns(JAXNORM_ARGUMENT SlabArguments<Op> arguments) {
   extern __shared__ uint4 shared[];
   Slab<Op> slab(arguments.launch, reinterpret_cast<char*>(shared));
   arguments.op(slab);
@@ -31,8 +31,8 @@ __global__ void __launch_bounds__(kSlabThreads, sizeof(typename Op::Real) == 4 ?
 
 // A team of threads for each channel or group.
 template <typename Op>
-__global__ void __launch_bounds__(kSlabThreads)
-    jaxnorm_merge_parts(const __grid_constant__ SlabArguments<Op> arguments) {
+JAXNORM_KERNEL(kSlabThreads, 1)
+jaxnorm_merge_parts(JAXNORM_ARGUMENT SlabArguments<Op> arguments) {
   using Summary = typename Op::Summary;
   constexpr bool kByChannel = ClosesChannels<decltype(Op::problem), Summary>;
   const SlabLaunch& launch = arguments.launch;
@@ -65,13 +65,13 @@ void run_columns(const Problem& problem, const ColumnJob& job, Workspace workspa
     using Merging = Op<AnyType<typename Types::Real>, 1, false>;
     static_assert(sizeof(Merging) == sizeof(Chosen));
     SlabArguments<Chosen> arguments{{}, {problem}};
-    ColumnKernels kernels{.slabs = reinterpret_cast<const void*>(jaxnorm_columns<Chosen>),
+    ColumnKernels kernels{.slabs = address_of(jaxnorm_columns<Chosen>),
                           .lean = nullptr,
-                          .merge = reinterpret_cast<const void*>(jaxnorm_merge_parts<Merging>),
+                          .merge = address_of(jaxnorm_merge_parts<Merging>),
                           .merges_groups = !ClosesChannels<Problem, typename Chosen::Summary>,
                           .resident_threads = Chosen::kBlocks * kSlabThreads};
     if constexpr (Types::kUniform)
-      kernels.lean = reinterpret_cast<const void*>(jaxnorm_columns<Op<Types, kVector, true>>);
+      kernels.lean = address_of(jaxnorm_columns<Op<Types, kVector, true>>);
     run_column_job(job, kernels, arguments.launch, &arguments, workspace, stream);
   };
   const Dtype dtype = job.streams[0].dtype;

@@ -31,7 +31,6 @@ template <typename T>
 class Batches {
  public:
   static constexpr int kPacks = 8 / sizeof(T);  // 64 bytes.
-  static constexpr uint32_t kEveryElement = ~0u >> (32 - kPacks * kPackSize);
 
   struct Batch {
     Pack<T> packs[kPacks];
@@ -53,7 +52,7 @@ class Batches {
             true)) {
       unrolled<kPacks>(
           [&](int p) { batch.packs[p] = Pack<T>::load(start_ + column_ + p * stride_); });
-      batch.inside = kEveryElement;
+      batch.inside = Values<T, kPacks>::kEveryElement;
     } else {
       batch = {};
       unrolled<kPacks>([&](int p) {
@@ -71,14 +70,8 @@ class Batches {
       pack = Pack<T>::load(start_ + column);
       return 0xff;
     }
-    T elements[kPackSize] = {};
-    uint32_t inside = 0;
-    unrolled<kPackSize>([&](int e) {
-      if (column + e < begin_ || column + e >= end_) return;
-      elements[e] = start_[column + e];
-      inside |= 1u << e;
-    });
-    memcpy(&pack, elements, sizeof pack);
+    const uint32_t inside = pack_bits(column - begin_, end_ - begin_);
+    pack = Pack<T>::load_part(inside, start_ + column);
     return inside;
   }
 
@@ -91,8 +84,8 @@ class Batches {
 };
 
 template <typename Op>
-__global__ void __launch_bounds__(kMaxFoldThreads, Op::Types::kUniform ? 3 : 2)
-    jaxnorm_fold(const __grid_constant__ FoldArguments<Op> arguments) {
+JAXNORM_KERNEL(kMaxFoldThreads, Op::Types::kUniform ? 3 : 2)
+jaxnorm_fold(JAXNORM_ARGUMENT FoldArguments<Op> arguments) {
   const FoldPlan& plan = arguments.plan;
   const int64_t job = (int64_t{blockIdx.x} * plan.threads + threadIdx.x) >> (__ffs(plan.team) - 1);
   const uint32_t chunks = plan.chunks, chunk = chunks > 1 ? blockIdx.x % chunks : 0;
@@ -127,7 +120,8 @@ __global__ void __launch_bounds__(kMaxFoldThreads, Op::Types::kUniform ? 3 : 2)
 
 // One block for each row.
 template <typename Op>
-__global__ void jaxnorm_finish_fold(const __grid_constant__ FoldArguments<Op> arguments) {
+JAXNORM_KERNEL(kMaxBlockThreads, 1)
+jaxnorm_finish_fold(JAXNORM_ARGUMENT FoldArguments<Op> arguments) {
   const int64_t chunks = arguments.plan.chunks;
   const auto* of_chunk = arguments.of_chunks + blockIdx.x * chunks;
   auto summary = threadIdx.x < chunks ? of_chunk[threadIdx.x] : typename Op::Summary{};
@@ -149,12 +143,10 @@ void run_fold(const Op& op, Buffer x, int64_t rows, int64_t width, int thread_pa
     arguments.of_chunks =
         static_cast<Summary*>(workspace.take(rows * plan.chunks * sizeof(Summary)));
   }
-  launch(reinterpret_cast<const void*>(jaxnorm_fold<Op>), {blocks, plan.threads}, &arguments,
-         stream);
+  launch(address_of(jaxnorm_fold<Op>), {blocks, plan.threads}, &arguments, stream);
   if (plan.chunks == 1) return;
   const int threads = plan.chunks <= 4 * kWarpSize ? kWarpSize : kMaxBlockThreads;
-  launch(reinterpret_cast<const void*>(jaxnorm_finish_fold<Op>), {rows, threads}, &arguments,
-         stream);
+  launch(address_of(jaxnorm_finish_fold<Op>), {rows, threads}, &arguments, stream);
 }
 
 }  // namespace jaxnorm::gpu

@@ -1,6 +1,7 @@
 // A queue of rows on their way from memory.
 #pragma once
 
+#include "cuda/core/copies.cuh"
 #include "cuda/engine/tile.cuh"
 #include "cuda/engine/walk_plan.h"
 

@@ -7,12 +7,6 @@
 namespace jaxnorm::gpu {
 namespace {
 
-bool all_aligned(std::span<const Buffer> buffers) {
-  return std::ranges::all_of(buffers, [](const Buffer& buffer) {
-    return reinterpret_cast<uintptr_t>(buffer.data) % 16 == 0;
-  });
-}
-
 RowWork work_of(const RowJob& job, const RowKernels& kernels) {
   RowWork work{
       .width = job.layout.width,
@@ -36,7 +30,7 @@ Streams lay_out_streams(const RowJob& job, const RowTiling& tiling, int warp_siz
   }
   streams.queue_bytes = tiling.stages * streams.stage_bytes;
   streams.elements = job.layout.rows() * job.layout.width;
-  streams.vectorized = keeps_phase && all_aligned(job.streams) && all_aligned(job.results);
+  streams.vectorized = keeps_phase && job.is_aligned();
   const int reach = ((tiling.packs - 1) * kRunLanes + 1) * kPackSize;
   if (!streams.vectorized) {
     streams.last_safe_offset = -1;
@@ -68,7 +62,6 @@ Bursts plan_bursts(const WalkPlan& plan, const RowSchedule& schedule) {
   Bursts bursts{};
   if (!plan.streams.vectorized || elements == 0 || elements > plan.streams.elements) return bursts;
   bursts.teams_ahead = schedule.teams_ahead;
-  bursts.spared_steps = schedule.teams_ahead ? 0 : plan.tiling.stages;
   bursts.last_offset = plan.streams.elements - elements;
   for (const Buffer& buffer : plan.streams.buffer) {
     const int size = size_of(buffer.dtype);
@@ -79,12 +72,15 @@ Bursts plan_bursts(const WalkPlan& plan, const RowSchedule& schedule) {
 
 }  // namespace
 
-void run_row_job(const RowJob& job, const RowKernels& kernels, WalkPlan& plan, const void* argument,
-                 Workspace workspace, Stream stream) {
+RowTiling tiling_of(const RowJob& job, const RowKernels& kernels) {
+  return plan_tiling(work_of(job, kernels), job.tuning, current_limits());
+}
+
+void run_row_job(const RowJob& job, const RowTiling& tiling, const RowKernels& kernels,
+                 WalkPlan& plan, const void* argument, Workspace workspace, Stream stream) {
   const DeviceLimits limits = current_limits();
   const RowLayout& layout = job.layout;
   const RowWork work = work_of(job, kernels);
-  const RowTiling tiling = plan_tiling(work, job.tuning, limits);
   const void* one_tile = tiling.tiles == 1 ? kernels.one_tile[tiling.packs] : nullptr;
   const void* kernel = one_tile ? one_tile : kernels.tiled;
   LaunchShape shape{.threads = tiling.block_threads,
@@ -94,12 +90,6 @@ void run_row_job(const RowJob& job, const RowKernels& kernels, WalkPlan& plan, c
   plan = {};
   plan.layout = layout;
   plan.tiling = tiling;
-  if (const void* single = kernels.single[tiling.packs];
-      single && job.has_plain_parameters && all_aligned(job.streams) && all_aligned(job.results) &&
-      takes_single_rows(layout, tiling, limits)) {
-    std::ranges::copy(job.streams, plan.streams.buffer);
-    return launch(single, {.blocks = layout.rows(), .threads = tiling.team}, argument, stream);
-  }
   if (tiling.join == Join::kWorkspace) {
     plan.summaries = SummaryTable::in(workspace, layout.rows(), tiling.tiles, job.arithmetic);
   }

@@ -14,27 +14,10 @@
 // and is the same code whether a row is held by a few lanes, a block, a cluster or many blocks.
 #pragma once
 
-#include "cuda/core/cluster.cuh"
-#include "cuda/core/team.cuh"
 #include "cuda/engine/prefetch.cuh"
-#include "cuda/engine/row_numbers.cuh"
+#include "cuda/engine/walk.cuh"
 
 namespace jaxnorm::gpu {
-
-template <typename Real>
-struct WalkStorage {
-  typename Team<Real>::Storage team;
-  ClusterMail::Storage mail;
-  int64_t burst_lead;  // In elements. Only one thread needs it, so it takes no register.
-};
-static_assert(sizeof(WalkStorage<double>) <= kStaticSharedBytes);
-
-// Whether an operation copes with a neighbouring row's values in its partial packs.
-template <typename Op>
-constexpr bool kMasksOverhang = false;
-template <typename Op>
-  requires requires { Op::kMasksOverhang; }
-constexpr bool kMasksOverhang<Op> = Op::kMasksOverhang;
 
 // kTiled: whether a row may have several tiles.
 template <typename Op, int kPacks, bool kTiled>
@@ -45,7 +28,7 @@ class RowWalk {
  public:
   using Real = typename Types::Real;
   using Held = Values<Real, kPacks>;
-  static constexpr bool kHasTiles = kTiled;
+  static constexpr bool kHasTiles = kTiled, kIsDirect = false;
 
   JAXNORM_DEVICE RowWalk(const WalkPlan& plan, WalkStorage<Real>& storage, uint4* shared)
       : plan_(plan),
@@ -69,31 +52,30 @@ class RowWalk {
     advance(-1);
   }
 
-  // A parameter's values for this thread's columns, or `absent` if there is none.
-  JAXNORM_DEVICE Held columns(const Parameter& parameter, Real absent = 0) const {
-    if (!parameter) return Held::filled(absent);
-    return tile_.load(parameter, plan_.layout.offset(group_, parameter.strides));
+  // A parameter's values for this thread's columns, or zeros if there is none.
+  JAXNORM_DEVICE Held columns(const Parameter& parameter) const {
+    return parameter ? tile_.load(parameter, offset_in(parameter)) : Held{};
+  }
+
+  // The same plus `offset`, or ones.
+  JAXNORM_DEVICE Held factors(const Parameter& parameter, Real offset = 0) const {
+    if (!parameter) return Held::filled(1);
+    Held values = tile_.load(parameter, offset_in(parameter));
+    if (offset != 0) unrolled<Held::kSize>([&](int i) { values[i] += offset; });
+    return values;
   }
 
   // A parameter that is constant along the row.
   template <typename T>
   JAXNORM_DEVICE T number(const Parameter& parameter) const {
-    return parameter.as<T>()[plan_.layout.offset(group_, parameter.strides)];
+    return parameter.as<T>()[offset_in(parameter)];
   }
 
   // A bit for each element that is inside the row, is read, and is true in `where` if that is
   // given.
   JAXNORM_DEVICE uint32_t kept(const Parameter& where) const {
-    const uint32_t bits =
-        where ? tile_.load_bits(where, plan_.layout.offset(group_, where.strides)) : inside();
+    const uint32_t bits = where ? tile_.load_bits(where, offset_in(where)) : inside();
     return plan_.last_read ? bits & tile_.bits_below(read_end()) : bits;
-  }
-
-  // Sets the elements whose bit is not in `kept`.
-  JAXNORM_DEVICE static void mask(Held& values, uint32_t kept, Real filler) {
-    kept = opaque(kept);
-    if (kept == Columns::kEveryElement) return;
-    unrolled<Held::kSize>([&](int i) { values[i] = kept >> i & 1 ? values[i] : filler; });
   }
 
   // Calls `body(i)` if element i is in this column.
@@ -110,7 +92,9 @@ class RowWalk {
 
   // Where the thread works: its steps along the walked axis start at `first_step()`.
   JAXNORM_DEVICE const RowLayout& layout() const { return plan_.layout; }
-  JAXNORM_DEVICE uint32_t group() const { return group_; }
+  JAXNORM_DEVICE uint32_t group() const {
+    return lesser<uint32_t>(group_, plan_.layout.groups - 1);
+  }
   JAXNORM_DEVICE uint32_t first_step() const { return walker(); }
   JAXNORM_DEVICE uint32_t step_increment() const { return plan_.walkers; }
   JAXNORM_DEVICE int64_t first_column() const { return tile_.first_column(); }
@@ -130,7 +114,7 @@ class RowWalk {
   JAXNORM_DEVICE bool has_next_row() const { return rows_left_ > 1; }
   JAXNORM_DEVICE int64_t row() const { return row_; }
   JAXNORM_DEVICE int64_t next_row_index() const { return row_ + plan_.row_step; }
-  JAXNORM_DEVICE int tile_size() const { return tile_.size(); }
+  JAXNORM_DEVICE Count<Real> tile_count() const { return Count<Real>(tile_.size()); }
   JAXNORM_DEVICE Team<Real>& team() { return team_; }
   // The thread's number among all that work on its row, as far as the first tile goes.
   JAXNORM_DEVICE int rank_in_row() const { return tile_index() == 0 ? rank() : kMaxBlockThreads; }
@@ -146,9 +130,9 @@ class RowWalk {
   // Bit i says whether element i is inside the row.
   JAXNORM_DEVICE uint32_t inside() const { return tile_.valid(); }
 
-  // `value`, or `otherwise` if element i is in a dead pack. It costs one instruction for each pack.
-  JAXNORM_DEVICE Real if_live(int i, Real value, Real otherwise = 0) const {
-    return tile_.is_live(i / kPackSize) ? value : otherwise;
+  // `value`, or 0 if element i is in a dead pack. It costs one instruction for each pack.
+  JAXNORM_DEVICE Real if_live(int i, Real value) const {
+    return tile_.is_live(i / kPackSize) ? value : 0;
   }
 
   // Merges `of_tile()` over the row's tiles. False means that the row is to be left for now: a
@@ -163,10 +147,7 @@ class RowWalk {
     }
     summary = of_tile();
     if (join == Join::kCluster) {
-      const int tiles = plan_.tiling.tiles;
-      const int sender = threadIdx.x & (~0u >> __clz(tiles - 1));
-      summary = mail_.exchange(summary, tile_index(), tiles, sender);
-      summary = merge_lanes(sender < tiles ? summary : Summary{}, tiles);
+      summary = mail_.merge_all(summary, tile_index(), plan_.tiling.tiles);
     } else if (join == Join::kWorkspace) {
       if (threadIdx.x == 0) plan_.summaries.template of_tile<Summary>(row_, tile_index()) = summary;
       return false;
@@ -174,23 +155,16 @@ class RowWalk {
     return true;
   }
 
+  // The whole warp calls it.
   JAXNORM_DEVICE void write(const Buffer& result, const Held& values) const {
-    if (!has_row()) return;
-    Types::with(result.dtype,
-                [&]<typename T>(T) { tile_.store(result.as<T>() + offset_, values); });
+    Types::with(result.dtype, [&]<typename T>(T) {
+      tile_.store_if(has_row(), result.as<T>() + offset_, values);
+    });
   }
 
   // A result of one byte for each element, four to a word.
   JAXNORM_DEVICE void write_bytes(const Buffer& result, const uint32_t (&words)[2 * kPacks]) const {
     if (has_row()) tile_.store_bytes(result.as<uint8_t>() + offset_, words);
-  }
-
-  // The values that an array of this type would hold.
-  JAXNORM_DEVICE static Held rounded(Dtype dtype, Held values) {
-    Types::with(dtype, [&]<typename T>(T) {
-      unrolled<kPacks>([&](int p) { Pack<T>::from(values.pack(p)).widen_to(values.pack(p)); });
-    });
-    return values;
   }
 
   // Adds up the sharers' `sums` and stores them as one part. The whole block calls it, at the end.
@@ -200,10 +174,10 @@ class RowWalk {
     const int64_t width = plan_.layout.width;
     Real* part = parts + team_index() / plan_.sharers * width;
     if (plan_.sharers == 1) {
-      if (!has_group()) return;
       if ((reinterpret_cast<uintptr_t>(parts) / sizeof(Real) | width) % kPackSize == 0) {
-        return tile_.store(part + tile_.first_column(), sums);
+        return tile_.store_if(has_group(), part + tile_.first_column(), sums);
       }
+      if (!has_group()) return;
       return tile_.for_columns([&](int i, int column) { part[tile_.begin() + column] = sums[i]; });
     }
 
@@ -247,6 +221,9 @@ class RowWalk {
   }
   JAXNORM_DEVICE uint32_t walker() const { return team_index() - group_ * plan_.walkers; }
   JAXNORM_DEVICE bool has_group() const { return group_ < plan_.layout.groups; }
+  JAXNORM_DEVICE int64_t offset_in(const Parameter& parameter) const {
+    return plan_.layout.offset(group(), parameter.strides);
+  }
   JAXNORM_DEVICE int lead() const {
     return plan_.streams.vectorized ? row_ * plan_.layout.width & (plan_.tiling.alignment - 1) : 0;
   }
@@ -269,7 +246,9 @@ class RowWalk {
   JAXNORM_DEVICE void burst() const {
     const Bursts& bursts = plan_.bursts;
     const uint64_t offset = offset_ + storage_.burst_lead;
-    if (rows_left_ <= bursts.spared_steps || offset > bursts.last_offset) return;
+    const int spared_steps =
+        bursts.teams_ahead ? 0 : plan_.tiling.stages;  // Beyond the walk's end.
+    if (rows_left_ <= spared_steps || offset > bursts.last_offset) return;
 #pragma unroll 1
     for (int i = 0; i < bursts.count; ++i) {
       const Bursts::Stream& stream = bursts.of[i];

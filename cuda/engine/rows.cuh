@@ -6,7 +6,7 @@
 //   kTiledPacks                  optionally, less for a row that has several tiles
 //   kResidentThreads             optionally, more than a block, to bound its registers
 //   kMasksOverhang               optionally, that it needs no zeros outside the row
-//   kSuitsSingleRows             optionally, that it uses only what single_row.cuh offers
+//   kDirect                      optionally, that it uses only what direct_walk.cuh offers
 //   kStreams, Summaries          how many inputs it reads, and a tuple of what it reduces a row to
 //   operator()(walk)             its code (row_walk.cuh)
 #pragma once
@@ -14,15 +14,18 @@
 #include <tuple>
 #include <utility>
 
+#include "cuda/engine/direct_walk.cuh"
 #include "cuda/engine/row_job.h"
 #include "cuda/engine/row_walk.cuh"
-#include "cuda/engine/single_row.cuh"
 
 namespace jaxnorm::gpu {
 
-template <typename Op>
+// An operation's direct kernels. One without parameters can afford rows that a cluster holds.
+enum class Direct { kNever, kWithParameters, kWithTiles };
+
+template <typename Plan, typename Op>
 struct RowArguments {
-  WalkPlan plan;
+  Plan plan;
   Op op;
 };
 
@@ -33,25 +36,26 @@ template <typename Op>
 constexpr int kResidentThreads<Op> = Op::kResidentThreads;
 
 template <typename Op, int kPacks, bool kTiled>
-__global__ void __launch_bounds__(kResidentThreads<Op>, 1)
-    jaxnorm_rows(const __grid_constant__ RowArguments<Op> arguments) {
+JAXNORM_KERNEL(kResidentThreads<Op>, 1)
+jaxnorm_rows(JAXNORM_ARGUMENT RowArguments<WalkPlan, Op> arguments) {
   __shared__ WalkStorage<typename Op::Real> storage;
   extern __shared__ uint4 queue[];
   RowWalk<Op, kPacks, kTiled> walk(arguments.plan, storage, queue);
   arguments.op(walk);
 }
 
-template <typename Op, int kPacks>
-__global__ void __launch_bounds__(kMaxBlockThreads, 1)
-    jaxnorm_single_rows(const __grid_constant__ RowArguments<Op> arguments) {
-  __shared__ typename Team<float>::Storage storage;
-  SingleRow<Op, kPacks> walk(arguments.plan, storage);
+template <typename Op, DirectForm kForm, int kPacks, typename Given>
+JAXNORM_KERNEL(kMaxBlockThreads, std::is_void_v<Given> ? 1 : 2)
+jaxnorm_direct_rows(JAXNORM_ARGUMENT RowArguments<DirectPlan, Op> arguments) {
+  __shared__ WalkStorage<float> storage;
+  DirectWalk<Op, kForm, kPacks, Given> walk(arguments.plan, storage);
   arguments.op(walk);
 }
 
 // One warp for each row.
 template <typename Summary>
-__global__ void jaxnorm_merge_tiles(const MergeArguments arguments) {
+JAXNORM_KERNEL(kWarpSize, 1)
+jaxnorm_merge_tiles(const MergeArguments arguments) {
   const SummaryTable& table = arguments.summaries;
   Summary summary{};
   if (threadIdx.x < table.tiles) summary = table.of_tile<Summary>(blockIdx.x, threadIdx.x);
@@ -69,40 +73,68 @@ template <typename Op>
 constexpr int kTiledPacks<Op> = Op::kTiledPacks;
 
 template <typename Op>
-constexpr bool kSuitsSingleRows = false;
+constexpr Direct kDirect = Direct::kNever;
 template <typename Op>
-  requires requires { Op::kSuitsSingleRows; }
-constexpr bool kSuitsSingleRows<Op> = Op::kSuitsSingleRows;
+  requires requires { Op::kDirect; }
+constexpr Direct kDirect<Op> = Op::kDirect;
+
+template <int kFewest, int kMost, typename Body>
+void for_packs(Body body) {
+  [&]<int... kMore>(std::integer_sequence<int, kMore...>) {
+    (body.template operator()<kFewest + kMore>(), ...);
+  }(std::make_integer_sequence<int, kMost - kFewest + 1>{});
+}
+
+template <typename Op>
+DirectKernels direct_kernels_of() {
+  using Stored = typename Op::Types::Stored;
+  constexpr DirectForm kLikeWalk = DirectForm::kLikeWalk, kNarrow = DirectForm::kNarrow;
+  DirectKernels kernels{};
+  const auto add = [&]<typename Given>(bool wide) {
+    kernels.narrow[wide] = address_of(jaxnorm_direct_rows<Op, kNarrow, kFewestDirectPacks, Given>);
+    for_packs<kFewestDirectPacks, Op::kMaxPacks>([&]<int kPacks> {
+      kernels.like_walk[wide][kPacks] =
+          address_of(jaxnorm_direct_rows<Op, kLikeWalk, kPacks, Given>);
+    });
+  };
+  add.template operator()<Stored>(false);
+  if constexpr (kDirect<Op> == Direct::kWithParameters) {
+    add.template operator()<float>(true);
+    for_packs<kFewestDirectPacks, Op::kMaxPacks>([&]<int kPacks> {
+      kernels.brief[kPacks] = address_of(jaxnorm_direct_rows<Op, kLikeWalk, kPacks, void>);
+    });
+  } else {
+    kernels.cluster = address_of(jaxnorm_direct_rows<Op, DirectForm::kCluster, kMaxPacks, Stored>);
+  }
+  return kernels;
+}
 
 template <typename Op>
 RowKernels kernels_of() {
-  const auto address = [](auto* kernel) { return reinterpret_cast<const void*>(kernel); };
-  RowKernels kernels{Op::kMaxPacks, kTiledPacks<Op>, {}, {}, {}, {}};
-  kernels.tiled = address(jaxnorm_rows<Op, kTiledPacks<Op>, true>);
-  const auto for_packs = [](auto body) {
-    [&]<int... kFewer>(std::integer_sequence<int, kFewer...>) {
-      (body.template operator()<kFewer + 1>(), ...);
-    }(std::make_integer_sequence<int, Op::kMaxPacks>{});
-  };
+  RowKernels kernels{Op::kMaxPacks, kTiledPacks<Op>, {}, {}, {}};
+  kernels.tiled = address_of(jaxnorm_rows<Op, kTiledPacks<Op>, true>);
   if constexpr (sizeof(typename Op::Real) == 4) {  // float64 is untuned: one kernel serves it.
-    for_packs(
-        [&]<int kPacks> { kernels.one_tile[kPacks] = address(jaxnorm_rows<Op, kPacks, false>); });
-  }
-  if constexpr (kSuitsSingleRows<Op>) {
-    for_packs(
-        [&]<int kPacks> { kernels.single[kPacks] = address(jaxnorm_single_rows<Op, kPacks>); });
+    for_packs<1, Op::kMaxPacks>([&]<int kPacks> {
+      kernels.one_tile[kPacks] = address_of(jaxnorm_rows<Op, kPacks, false>);
+    });
   }
   [&]<typename... Summary>(std::tuple<Summary...>*) {
     [[maybe_unused]] int index = 0;
-    ((kernels.merge[index++] = address(jaxnorm_merge_tiles<Summary>)), ...);
+    ((kernels.merge[index++] = address_of(jaxnorm_merge_tiles<Summary>)), ...);
   }(static_cast<typename Op::Summaries*>(nullptr));
   return kernels;
 }
 
 template <typename Op>
 void run_rows(const Op& op, const RowJob& job, Workspace workspace, Stream stream) {
-  RowArguments<Op> arguments{{}, op};
-  run_row_job(job, kernels_of<Op>(), arguments.plan, &arguments, workspace, stream);
+  const RowKernels kernels = kernels_of<Op>();
+  const RowTiling tiling = tiling_of(job, kernels);
+  if constexpr (Op::Types::kUniform && kDirect<Op> != Direct::kNever) {
+    RowArguments<DirectPlan, Op> direct{{}, op};
+    if (run_direct_job(job, tiling, direct_kernels_of<Op>(), direct.plan, &direct, stream)) return;
+  }
+  RowArguments<WalkPlan, Op> arguments{{}, op};
+  run_row_job(job, tiling, kernels, arguments.plan, &arguments, workspace, stream);
 }
 
 }  // namespace jaxnorm::gpu

@@ -35,9 +35,9 @@ class Slab {
       : launch_(launch),
         plan_(launch.plan),
         shared_(shared),
-        place_(launch, !Op::kLean && launch.has_summaries),
+        place_(launch, !Op::kLean && launch.backwards),
         rows_(launch, place_, shared, sums_rows()) {
-    if (Op::kLean && threadIdx.x == blockDim.x - 1) read_ahead();
+    if (threadIdx.x == blockDim.x - 1) read_ahead();
   }
 
   // No block may leave while another reads what it posted.
@@ -232,7 +232,8 @@ class Slab {
     if (blockIdx.x >= ahead.blocks) return;
     const uint64_t offset = ahead.lead_bytes + uint64_t{blockIdx.x} * ahead.piece_bytes;
     unrolled<Op::kStreams>([&](int stream) {
-      prefetch_run(launch_.streams[stream].as<char>() + offset, ahead.piece_bytes);
+      const Buffer& buffer = launch_.streams[stream];
+      if (Op::kLean || buffer) prefetch_run(buffer.as<char>() + offset, ahead.piece_bytes);
     });
   }
 

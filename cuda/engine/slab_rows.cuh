@@ -3,6 +3,7 @@
 // Each thread copies its own vectors and reads back only those, so nothing here needs a barrier.
 #pragma once
 
+#include "cuda/core/copies.cuh"
 #include "cuda/core/pack.cuh"
 #include "cuda/engine/column_job.h"
 
@@ -30,7 +31,6 @@ struct SlabPlace {
   int rows;
   int64_t offset;  // Of its first value.
 
-  // A second reading goes `backwards`, to start with what the first left in L2.
   JAXNORM_DEVICE SlabPlace(const SlabLaunch& launch, bool backwards) {
     const SlabPlan& plan = launch.plan;
     const uint32_t block = backwards ? gridDim.x - 1 - blockIdx.x : blockIdx.x;

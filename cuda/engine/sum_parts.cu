@@ -20,8 +20,8 @@ struct Arguments {
 };
 
 template <typename Real>
-__global__ void __launch_bounds__(kThreads)
-    jaxnorm_sum_parts(const __grid_constant__ Arguments arguments) {
+JAXNORM_KERNEL(kThreads, 1)
+jaxnorm_sum_parts(JAXNORM_ARGUMENT Arguments arguments) {
   __shared__ Real of_thread[kThreads];
   const PartialSums& sums = arguments.sums;
   const int columns = arguments.columns, slices = kThreads / columns;
@@ -63,7 +63,7 @@ void sum_parts(const PartialSums& sums, Stream stream) {
   const Arguments arguments{sums, columns, static_cast<uint32_t>(blocks_in_row)};
   const auto kernel =
       sums.dtype == Dtype::kFloat64 ? jaxnorm_sum_parts<double> : jaxnorm_sum_parts<float>;
-  launch(reinterpret_cast<const void*>(kernel),
+  launch(address_of(kernel),
          {.blocks = blocks_in_row * sums.groups * sums.count, .threads = kThreads}, &arguments,
          stream);
 }

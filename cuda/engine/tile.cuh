@@ -7,18 +7,13 @@
 
 namespace jaxnorm::gpu {
 
-// A run of eight lanes owns kPacks consecutive spans of 64 columns, a pack for each lane in each.
-// Every access then covers whole cache lines, and a thread's packs lie at constant distances.
-//
 // Packs start at multiples of 8 in the whole array. With an odd width the first and last therefore
 // hang over the row's ends: they are *partial*. Packs wholly outside the row are *dead*.
 template <typename Real, int kPacks>
 class Tile {
  public:
   using Held = Values<Real, kPacks>;
-  static_assert(Held::kSize <= 32, "one bit of a word for each element");
-  static constexpr uint32_t kEveryElement = ~0u >> (32 - Held::kSize);
-  static constexpr int kPackStride = kRunLanes * kPackSize;
+  static constexpr int kPackStride = Runs<kPacks>::kPackStride;
 
   // The distance from the thread's first column to its element i.
   JAXNORM_DEVICE static constexpr int distance(int i) {
@@ -32,16 +27,13 @@ class Tile {
     const int64_t start = int64_t{tile} * tile_width - lead;
     begin_ = greater<int64_t>(start, 0);
     size_ = greater<int64_t>(lesser(start + tile_width, width) - begin_, 0);
-    first_ = static_cast<int>(start - begin_) + (rank & -kRunLanes) * Held::kSize +
-             (rank & (kRunLanes - 1)) * kPackSize;
+    first_ = static_cast<int>(start - begin_) + Runs<kPacks>::first_column(rank);
     if (vectorized && first_ >= 0 && first_ + distance(Held::kSize - 1) < size_) {
-      valid_ = kEveryElement;
+      valid_ = Held::kEveryElement;
       flags_ = kEveryPack << kLive | kEveryPack << kWhole;
     } else {
       unrolled<kPacks>([&](int p) {
-        const int at = first_ + p * kPackStride;
-        const uint32_t below_end = (1u << lesser(greater(size_ - at, 0), kPackSize)) - 1;
-        const uint32_t bits = below_end & (0xffu << lesser(greater(-at, 0), kPackSize));
+        const uint32_t bits = pack_bits(first_ + p * kPackStride, size_);
         const bool live = bits != 0, whole = vectorized && bits == 0xffu;
         valid_ |= bits << (p * kPackSize);
         flags_ |= (live << kLive | whole << kWhole | (live && !whole) << kRagged) << p;
@@ -117,24 +109,16 @@ class Tile {
   JAXNORM_DEVICE uint32_t load_bits(const Parameter& vector, int64_t offset) const {
     const uint8_t* source = vector.as<uint8_t>() + offset + first_column() * vector.column_stride;
     if (vector.column_stride == 0) return *source ? valid() : 0;
-    uint32_t bits = 0;
     if (reinterpret_cast<uintptr_t>(source) % sizeof(uint2) == 0 && !has_ragged()) {
-      uint2 packs[kPacks] = {};
-      unrolled<kPacks>([&](int p) {
-        if (is_live(p)) packs[p] = *reinterpret_cast<const uint2*>(source + p * kPackStride);
-      });
-      // The product gathers the lowest bits of four bytes in its top byte.
-      const auto gather = [](uint32_t bytes) { return (bytes & 0x01010101) * 0x01020408 >> 24; };
-      unrolled<kPacks>(
-          [&](int p) { bits |= (gather(packs[p].x) | gather(packs[p].y) << 4) << p * kPackSize; });
-    } else {
-      const uint32_t inside = valid();
-      uint8_t stored[Held::kSize] = {};
-      unrolled<Held::kSize>([&](int i) {
-        if (inside >> i & 1) stored[i] = source[distance(i)];
-      });
-      unrolled<Held::kSize>([&](int i) { bits |= (stored[i] & 1u) << i; });
+      return load_flags<kPacks>(source, kPackStride, [&](int p) { return is_live(p); });
     }
+    const uint32_t inside = valid();
+    uint8_t stored[Held::kSize] = {};
+    unrolled<Held::kSize>([&](int i) {
+      if (inside >> i & 1) stored[i] = source[distance(i)];
+    });
+    uint32_t bits = 0;
+    unrolled<Held::kSize>([&](int i) { bits |= (stored[i] & 1u) << i; });
     return bits;
   }
 
@@ -143,18 +127,20 @@ class Tile {
     constexpr int64_t kReach = kPacks * kPackStride;
     const int ahead = lesser(greater<int64_t>(end - first_column(), 0), kReach);
     uint32_t bits = 0;
-    unrolled<kPacks>([&](int p) {
-      bits |= ((1u << lesser(greater(ahead - p * kPackStride, 0), kPackSize)) - 1) << p * kPackSize;
-    });
+    unrolled<kPacks>([&](int p) { bits |= pack_bits(p * kPackStride, ahead) << p * kPackSize; });
     return bits;
   }
 
-  // `target` points at the thread's first column.
+  // `target` points at the thread's first column. The whole warp calls it.
   template <typename T>
-  JAXNORM_DEVICE void store(T* target, const Held& values) const {
-    unrolled<kPacks>([&](int p) {
-      Pack<T>::from(values.pack(p)).store_if(has(kWhole, p), target + p * kPackStride);
-    });
+  JAXNORM_DEVICE void store_if(bool wanted, T* target, const Held& values) const {
+    if constexpr (sizeof(T) == 4) store_by_lines(wanted, target, values);
+    if (!wanted) return;
+    if constexpr (sizeof(T) != 4) {
+      unrolled<kPacks>([&](int p) {
+        Pack<T>::from(values.pack(p)).store_if(has(kWhole, p), target + p * kPackStride);
+      });
+    }
     for_ragged([&](int i, bool inside) {
       if (inside) target[distance(i)] = narrow<T>(values[i]);
     });
@@ -177,6 +163,31 @@ class Tile {
   static constexpr uint32_t kEveryPack = (1u << kPacks) - 1;
 
   JAXNORM_DEVICE bool has(Kind kind, int pack) const { return flags_ & (1u << (kind + pack)); }
+
+  // A float32 pack is two vectors, and stores of every other vector would take a quarter longer. So
+  // lanes four apart trade one each, and a store covers a line: first the lower lanes' packs.
+  JAXNORM_DEVICE void store_by_lines(bool wanted, float* target, const Held& values) const {
+    constexpr int kApart = kRunLanes / 2;
+    const bool upper = threadIdx.x & kApart;
+    const uint32_t own_flags = wanted ? flags_ : 0, other_flags = shuffle_xor(own_flags, kApart);
+    uint4 *const own = reinterpret_cast<uint4*>(target), *const other = shuffle_xor(own, kApart);
+    uint4 *const first = upper ? other + 1 : own, *const second = upper ? own + 1 : other;
+    const uint32_t first_flags = upper ? other_flags : own_flags;
+    const uint32_t second_flags = upper ? own_flags : other_flags;
+    unrolled<kPacks>([&](int p) {
+      const Pack<float> pack = Pack<float>::from(values.pack(p));
+      const uint4 low = pack.vector[0], high = pack.vector[1];
+      const uint4 traded = shuffle_xor(select(upper, low, high), kApart);
+      const int at = p * kPackStride * sizeof(float) / sizeof(uint4);
+      store_vector_if(first_flags >> (kWhole + p) & 1, first + at, select(upper, traded, low));
+      store_vector_if(second_flags >> (kWhole + p) & 1, second + at, select(upper, high, traded));
+    });
+  }
+
+  // Word by word: a choice between the vectors themselves would put them in local memory.
+  JAXNORM_DEVICE static uint4 select(bool first, uint4 a, uint4 b) {
+    return {first ? a.x : b.x, first ? a.y : b.y, first ? a.z : b.z, first ? a.w : b.w};
+  }
 
   template <typename Body>
   JAXNORM_DEVICE void for_ragged(Body body) const {

@@ -41,7 +41,6 @@ struct Bursts {
 
   int count;
   uint32_t teams_ahead;  // 0 for a block's own rows.
-  int spared_steps;      // The last of a walk, in which nothing is asked for.
   uint64_t last_offset;  // Beyond this, a burst would leave the buffers.
   Stream of[kMaxStreams];
 };

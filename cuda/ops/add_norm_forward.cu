@@ -13,21 +13,26 @@ struct AddNormForwardOp : Normaliser<Variant, kQuantized> {
                                      : Variant::kHasBias ? kUsualLayerParts
                                                          : 0;
   static constexpr int kMaxPacks = max_packs<typename Variant::Types>(kParts ? 2 : 3, 2);
-  static constexpr bool kSuitsSingleRows = kParts == 0 && !kQuantized;
 
   DropoutForward add;
 
   template <typename Walk>
   JAXNORM_DEVICE void operator()(Walk& walk) const {
     using Held = typename Walk::Held;
-    BranchValue<kParts, Walk> branch(walk, add.branch);
+    BranchValue<Walk::kIsDirect ? kParts & ~kMask : kParts, Walk> branch(walk, add.branch);
     this->normalise(walk, [&] {
       const Held total = branch.add_to(walk.read(kResidual), walk.read(kX));
       if (add.total) walk.write(add.total, total);
-      return walk.rounded(add.residual.dtype, total);
+      return total.template rounded<typename Variant::Types>(add.residual.dtype);
     });
   }
 };
+
+const RowTuning& tuning_for(const AddNormForward& fused, unsigned parts) {
+  if (fused.add.branch.x.dtype == Dtype::kFloat32) return kWideAddNormTuning;
+  if (!parts && !fused.norm.quantization) return kPlainTuning;
+  return fused.add.total ? kBusyAddNormTuning : kBusyNormTuning;
+}
 
 }  // namespace
 
@@ -37,16 +42,16 @@ void run(const AddNormForward& fused, Workspace workspace, Stream stream) {
   const unsigned parts = parts_of(add.branch);
   const Buffer streams[] = {add.branch.x, add.residual};
   const Buffer results[] = {add.total, norm.y, norm.quantization.values};
+  const Parameter parameters[] = {norm.affine.scale, norm.affine.bias, add.branch.bias};
   const RowJob job{.layout = norm.layout,
                    .arithmetic = arithmetic_type(norm.x.dtype),
                    .streams = streams,
                    .results = results,
                    .sums = {},
                    .summaries = norm.summaries(),
-                   .tuning = !parts && !norm.quantization ? kPlainTuning
-                             : add.total                  ? kBusyAddNormTuning
-                                                          : kBusyNormTuning,
-                   .has_plain_parameters = has_plain_parameters(norm)};
+                   .tuning = tuning_for(fused, parts),
+                   .parameters = parameters,
+                   .suits_direct = !(parts & kMask)};
   const bool usual = !(parts & ~(norm.centered ? kUsualLayerParts : 0));
   with_normaliser(
       norm, {add.branch.x, add.residual, norm.y}, usual, [&]<typename Variant, bool kQuantized> {

@@ -2,6 +2,7 @@
 // and the emit of the fused residual norms.
 #pragma once
 
+#include "cuda/engine/walk.cuh"
 #include "cuda/ops/mask.cuh"
 #include "cuda/ops/variants.cuh"
 
@@ -34,8 +35,8 @@ class BranchValue {
   JAXNORM_DEVICE BranchValue(const Walk& walk, const Branch& branch)
       : activation_(branch.activation),
         mask_(walk, branch.dropout),
-        bias_(kParts & kBias ? walk.columns(branch.bias) : Held{}),
-        gate_(kParts & kGate ? walk.columns(branch.gate, 1) : Held{}) {}
+        bias_(columns_if<kHasBias>(walk, branch.bias)),
+        gate_(gate_of(walk, branch)) {}
 
   // Once for each row: `total` plus the branch. Outside the row, zeros stay zeros.
   JAXNORM_DEVICE Held add_to(Held total, Held x) {
@@ -58,9 +59,16 @@ class BranchValue {
   }
 
  private:
+  static constexpr bool kHasBias = kParts & kBias;
+
+  JAXNORM_DEVICE static Held gate_of(const Walk& walk, const Branch& branch) {
+    if constexpr ((kParts & kGate) != 0) return walk.factors(branch.gate);
+    return {};
+  }
+
   Activation activation_;
   std::conditional_t<(kParts & kMask) != 0, Mask<Real, Held::kSize / kPackSize>, Unused> mask_;
-  Held bias_;
+  decltype(columns_if<kHasBias>(std::declval<Walk>(), {})) bias_;
   Held gate_;
 };
 
@@ -77,7 +85,7 @@ class BranchGradient {
       : add_(add),
         mask_(walk, add.branch.dropout),
         bias_(kReadsX ? walk.columns(add.branch.bias) : Held{}),
-        gate_(kParts & kGate ? walk.columns(add.branch.gate, 1) : Held{}) {}
+        gate_(kParts & kGate ? walk.factors(add.branch.gate) : Held{}) {}
 
   // Once for each row, with the cotangent of the total.
   JAXNORM_DEVICE void emit(const Walk& walk, Held d) {

@@ -35,7 +35,9 @@ void run(const DropoutBackward& add, Workspace workspace, Stream stream) {
   const Buffer streams[] = {add.dtotal, add.branch.x};
   const bool sums = add.sums[DropoutBackward::kDbias] || add.sums[DropoutBackward::kDgate];
   const RowTuning& computes_much = sums ? kBusyColumnSumTuning : kActivationTuning;
-  const RowTuning& computes_little = sums ? kColumnSumTuning : kPlainTuning;
+  const RowTuning& computes_little = sums                             ? kColumnSumTuning
+                                     : size_of(add.dtotal.dtype) == 2 ? kPlainTuning
+                                                                      : kDropoutTuning;
   const RowJob job{.layout = add.layout,
                    .arithmetic = arithmetic_type(add.dtotal.dtype),
                    .streams = streams,

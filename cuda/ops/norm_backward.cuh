@@ -31,7 +31,7 @@ struct NormGradient {
         walk, {norm.stats.rstd.data, norm.stats.mean.data, norm.stats.correction.data});
     const bool activated = kGeneral && norm.affine.activation != Activation::kNone;
     const Held bias = activated ? walk.columns(norm.affine.bias) : Held{};
-    const Held scale = scale_columns<Real>(walk, norm.affine);
+    const Held scale = walk.factors(norm.affine.scale, norm.affine.scale_offset);
     Held dscale{}, dbias{};
 
     while (walk.next_row()) {

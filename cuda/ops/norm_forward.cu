@@ -9,7 +9,6 @@ template <typename Variant, bool kQuantized>
 struct NormForwardOp : Normaliser<Variant, kQuantized> {
   enum { kX, kStreams };
   static constexpr int kMaxPacks = max_packs<typename Variant::Types>(4, kQuantized ? 2 : 3);
-  static constexpr bool kSuitsSingleRows = !Variant::kGeneral && !kQuantized;
 
   template <typename Walk>
   JAXNORM_DEVICE void operator()(Walk& walk) const {
@@ -21,6 +20,7 @@ struct NormForwardOp : Normaliser<Variant, kQuantized> {
 
 void run(const NormForward& norm, Workspace workspace, Stream stream) {
   const Buffer results[] = {norm.y, norm.quantization.values};
+  const Parameter parameters[] = {norm.affine.scale, norm.affine.bias};
   const RowJob job{.layout = norm.layout,
                    .arithmetic = arithmetic_type(norm.x.dtype),
                    .streams = {&norm.x, 1},
@@ -30,7 +30,7 @@ void run(const NormForward& norm, Workspace workspace, Stream stream) {
                    .tuning = norm.quantization  ? kBusyNormTuning
                              : norm.affine.bias ? kLayerNormTuning
                                                 : kPlainTuning,
-                   .has_plain_parameters = has_plain_parameters(norm)};
+                   .parameters = parameters};
   with_normaliser(norm, {norm.x, norm.y}, true, [&]<typename Variant, bool kQuantized> {
     run_rows(NormForwardOp<Variant, kQuantized>{Normaliser<Variant, kQuantized>(norm)}, job,
              workspace, stream);

@@ -14,20 +14,24 @@ struct Normaliser {
   using Real = typename Types::Real;
   using Summaries = std::conditional_t<kQuantized, std::tuple<Moments<Real>, Magnitude<Real>>,
                                        std::tuple<Moments<Real>>>;
+  // Quantising or drawing a mask leaves no instructions to spare for a direct kernel.
+  static constexpr Direct kDirect = kQuantized ? Direct::kNever : Direct::kWithParameters;
 
   NormForward norm;
   Real epsilon;
+  Real scale_offset;
 
-  explicit Normaliser(const NormForward& norm) : norm(norm), epsilon(norm.epsilon) {}
+  explicit Normaliser(const NormForward& norm)
+      : norm(norm), epsilon(norm.epsilon), scale_offset(norm.affine.scale_offset) {}
 
   // `load()` gives the current row, with zeros outside it.
   template <typename Walk, typename Load>
   JAXNORM_DEVICE void normalise(Walk& walk, Load load) const {
     using Held = typename Walk::Held;
     const bool centered = Variant::centered(norm.centered);
-    const Held bias = Variant::kHasBias ? walk.columns(norm.affine.bias) : Held{};
-    const Held scale = scale_columns<Real>(walk, norm.affine);
-    const Count<Real> count(walk.tile_size());
+    const auto bias = columns_if<Variant::kHasBias>(walk, norm.affine.bias);
+    const auto scale = walk.factors(norm.affine.scale, scale_offset);
+    const Count<Real> count = walk.tile_count();
     const RowWriter<Real, 4> stats(walk, {norm.stats.mean.data, norm.stats.correction.data,
                                           norm.stats.rstd.data, norm.variance.data});
     const std::conditional_t<kQuantized, Quantizer<1, Walk>, Unused> quantizer(walk,
@@ -68,10 +72,6 @@ struct Normaliser {
     }
   }
 };
-
-inline bool has_plain_parameters(const NormForward& norm) {
-  return is_plain(norm.affine.scale, norm.x.dtype) && is_plain(norm.affine.bias, norm.x.dtype);
-}
 
 // Calls `body.operator()<Variant, kQuantized>()`.
 template <typename Body>

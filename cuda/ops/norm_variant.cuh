@@ -1,4 +1,4 @@
-// What both directions of a norm share: their compiled variants, and the affine step.
+// What both directions of a norm share: their compiled variants.
 #pragma once
 
 #include "common/norm.h"
@@ -33,17 +33,6 @@ void with_norm_variant(const Norm& norm, std::initializer_list<Buffer> arrays, b
                       : body(NormVariant<Types, NormKind::kRms>{});
       },
       [&]<typename Types>(Types) { body(NormVariant<Types, NormKind::kGeneral>{}); });
-}
-
-// scale_offset + scale, or 1.
-template <typename Real, typename Walk>
-JAXNORM_DEVICE auto scale_columns(const Walk& walk, const Affine& affine) {
-  auto scale = walk.columns(affine.scale, 1);
-  if (affine.scale && affine.scale_offset != 0) {
-    const Real offset = affine.scale_offset;
-    unrolled<Walk::Held::kSize>([&](int i) { scale[i] += offset; });
-  }
-  return scale;
 }
 
 }  // namespace jaxnorm::gpu

@@ -90,7 +90,7 @@ struct FromLogits : SoftmaxGradient<Types> {
       if (!log) unrolled<kSize>([&](int i) { d[i] *= p[i]; });
       // A team without a row has no statistics either, so its exponentials may overflow.
       const uint32_t counted = !kGeneral || walk.has_row() ? kept : 0;
-      walk.mask(d, counted, 0);
+      d.mask(counted, 0);
 
       Sum<Real> total;
       const auto of_tile = [&] {
@@ -98,7 +98,7 @@ struct FromLogits : SoftmaxGradient<Types> {
       };
       if (!walk.summarize(total, of_tile)) continue;
       unrolled<kSize>([&](int i) { d[i] = fma(-p[i], total.value, d[i]); });
-      walk.mask(d, counted, 0);
+      d.mask(counted, 0);
       if (kGeneral && this->wants_dbias) unrolled<kSize>([&](int i) { dbias[i] += d[i]; });
       if (capped || (kGeneral && this->wants_dscale)) {
         compiler_fence();  // Registers cannot keep x as well.

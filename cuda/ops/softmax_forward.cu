@@ -17,6 +17,7 @@ struct SoftmaxForwardOp {
   static constexpr int kMaxPacks = max_packs<Types>(4, 3);
   static constexpr int kResidentThreads = kBiased ? kMaxBlockThreads : 768;
   static constexpr bool kMasksOverhang = true;
+  static constexpr Direct kDirect = kBiased ? Direct::kNever : Direct::kWithTiles;
 
   LogitsSource<Real> logits;
   bool log;
@@ -27,7 +28,7 @@ struct SoftmaxForwardOp {
   JAXNORM_DEVICE void operator()(Walk& walk) const {
     using Held = typename Walk::Held;
     constexpr int kSize = Held::kSize;
-    const Held bias = kBiased ? walk.columns(logits.bias) : Held{};
+    const auto bias = columns_if<kBiased>(walk, logits.bias);
     const uint32_t kept = walk.kept(logits.where);
     const Real scale = logits.scale_in(walk);
     const RowWriter<Real, 2> stats(walk, {saved.maximum.data, saved.log_sum.data});
@@ -40,7 +41,7 @@ struct SoftmaxForwardOp {
       } else if (kBiased || scale != 1) {
         unrolled<kSize>([&](int i) { z[i] = fma(z[i], scale, bias[i]); });
       }
-      walk.mask(z, kept, -kInfinity<Real>);
+      z.mask(kept, -kInfinity<Real>);
 
       // Softmax turns z into the tile's exponentials. Log-softmax keeps it.
       ExpSum<Real> row, tile;
@@ -60,7 +61,7 @@ struct SoftmaxForwardOp {
 
       if (__builtin_expect(!row.is_regular(), false)) {
         z = Held::filled(kNan<Real>);
-        walk.mask(z, kept, log ? -kInfinity<Real> : 0);
+        z.mask(kept, log ? -kInfinity<Real> : 0);
       } else if (log) {
         unrolled<kSize>([&](int i) { z[i] = (z[i] - row.maximum) - log_sum; });
       } else {
@@ -87,8 +88,10 @@ void run(const SoftmaxForward& softmax, Workspace workspace, Stream stream) {
                    .results = {&softmax.y, 1},
                    .sums = {},
                    .summaries = 1,
-                   .tuning = kSoftmaxTuning,
-                   .last_read = logits.last_key};
+                   .tuning = size_of(logits.x.dtype) == 2 && !logits.bias ? kSoftmaxTuning
+                                                                          : kGeneralSoftmaxTuning,
+                   .last_read = logits.last_key,
+                   .where = logits.where};
   const auto launch = [&]<bool kBiased, typename Types>(Types) {
     const LogitsSource<typename Types::Real> source(logits);
     run_rows(SoftmaxForwardOp<Types, kBiased>{source, softmax.log, softmax.y, softmax.saved}, job,

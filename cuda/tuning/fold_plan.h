@@ -2,11 +2,11 @@
 #pragma once
 
 #include <algorithm>
-#include <atomic>
 #include <bit>
 
 #include "common/row_workspace.h"
 #include "cuda/tuning/limits.h"
+#include "cuda/tuning/overrides.h"
 
 namespace jaxnorm::gpu {
 
@@ -23,9 +23,6 @@ inline int fold_packs_for(int64_t values, const DeviceLimits& limits) {
       std::clamp<int64_t>(values / kPackSize / threads, 8, kMostFoldPacks));
 }
 
-// For sweeps and tests. 0 leaves the choice as tuned.
-inline std::atomic<int> forced_fold_packs;
-
 struct FoldPlan {
   int team;  // A power of two.
   int threads;
@@ -34,7 +31,7 @@ struct FoldPlan {
 };
 
 inline FoldPlan plan_fold(int64_t width, int thread_packs) {
-  if (const int forced = forced_fold_packs.load(std::memory_order_relaxed)) thread_packs = forced;
+  thread_packs = overridden(Override::fold_packs, thread_packs);
   const int64_t packs =
       ceil_div<int64_t>(width + (width % kPackSize ? kPackSize - 1 : 0), kPackSize);
   const int team = std::clamp<uint64_t>(std::bit_ceil<uint64_t>(packs / thread_packs),

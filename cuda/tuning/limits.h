@@ -1,10 +1,13 @@
 // The bounds within which plans are made: the kernels' own, and a device's.
 #pragma once
 
+#include "cuda/tuning/overrides.h"
+
 namespace jaxnorm::gpu {
 
 // Eight elements are one 16-byte vector of a 16-bit type, and one call of Philox.
 inline constexpr int kPackSize = 8;
+inline constexpr int kMaxPacks = 4;  // That a thread holds of a row.
 // 512 threads leave each 128 registers.
 inline constexpr int kMaxBlockThreads = 512;
 inline constexpr int kMaxClusterBlocks = 16;
@@ -35,6 +38,8 @@ struct DeviceLimits {
 
 // How far ahead blocks ask L2 for what later blocks will read, over all of a launch's inputs: more
 // than arrives during one wait for memory, and little enough to stay beside the results.
-inline int read_ahead_bytes(const DeviceLimits& limits) { return limits.cache_bytes / 10; }
+inline int read_ahead_bytes(const DeviceLimits& limits) {
+  return overridden(Override::ahead_kilobytes, limits.cache_bytes / 10 >> 10) << 10;
+}
 
 }  // namespace jaxnorm::gpu

@@ -1,7 +1,6 @@
 #include "cuda/tuning/row_plan.h"
 
 #include <algorithm>
-#include <atomic>
 #include <bit>
 #include <limits>
 #include <numeric>
@@ -12,19 +11,9 @@
 namespace jaxnorm::gpu {
 namespace {
 
-constexpr int kWavesOfSingleRows = 2;
 // Blocks ask for later blocks' rows in a grid of at least this many waves, whose walks are at most
 // this long.
 constexpr int kWavesToReadAhead = 3, kWalkToReadAhead = 4;
-
-struct {
-  std::atomic<int> packs, block_threads, stages, walk, bursts;
-} forced;
-
-int forced_or(const std::atomic<int>& choice, int tuned) {
-  const int value = choice.load(std::memory_order_relaxed);
-  return value > 0 ? value : tuned;
-}
 
 // Packs start at multiples of 8 in the whole array, so a row may begin up to 7 elements into one.
 int64_t packs_in_row(int64_t width) {
@@ -50,6 +39,12 @@ int64_t team_for(int64_t row_packs, int packs, int warp_size) {
                               : round_up<int64_t>(threads, warp_size);
 }
 
+int block_threads_for(int team, const RowTuning& tuning, int warp_size) {
+  if (team > warp_size) return team;
+  const int wanted = overridden(Override::block_threads, tuning.block_threads);
+  return std::bit_floor<uint32_t>(std::clamp(wanted, warp_size, kMaxBlockThreads));
+}
+
 // The least shared memory that a thread needs: the shortest queue, whose place the column sums take
 // at the end.
 int thread_bytes(const RowWork& work, int packs) {
@@ -65,21 +60,15 @@ int largest_team(const RowWork& work, int packs, int shared_bytes, int warp_size
 int longest_walk(const RowLayout& layout, const RowTiling& tiling, const RowTuning& tuning) {
   const bool alone = tiling.block_threads > kMaxBlockThreads / 2;
   if (tiling.join == Join::kCluster) return tuning.cluster_walk;
-  if (layout.width % kPackSize != 0) return tuning.ragged_walk;
+  if (layout.width % kPackSize != 0) {
+    return tiling.join == Join::kWorkspace ? std::min(tuning.ragged_walk, 16) : tuning.ragged_walk;
+  }
   const bool uneven = alone || layout.groups > 1 ||
                       8 * layout.width < 7 * int64_t{tiling.tiles} * tiling.tile_width();
-  return uneven ? tuning.uneven_walk : tuning.plain_walk;
+  return uneven || tiling.team * tiling.packs <= kRunLanes ? tuning.uneven_walk : tuning.plain_walk;
 }
 
 }  // namespace
-
-void force_plan(int packs, int block_threads, int stages, int walk, int bursts) {
-  forced.packs = packs;
-  forced.block_threads = std::clamp(block_threads, 0, kMaxBlockThreads);
-  forced.stages = stages;
-  forced.walk = walk;
-  forced.bursts = bursts;
-}
 
 RowTiling plan_tiling(const RowWork& work, const RowTuning& tuning, const DeviceLimits& limits) {
   const int warp = limits.warp_size;
@@ -96,7 +85,8 @@ RowTiling plan_tiling(const RowWork& work, const RowTuning& tuning, const Device
     if (team > largest_team(work, packs, shared_bytes, warp)) continue;
     // Latency bounds ragged rows, so the threads that a multiprocessor has no room for count too.
     const double places = is_ragged ? double{kMaxBlockThreads} / (kMaxBlockThreads / team) : team;
-    const double cost = packs == forced.packs ? 0 : places * tuning.cost_of_packs[packs - 1];
+    const double cost =
+        packs == overridden(Override::packs, 0) ? 0 : places * tuning.cost_of_packs[packs - 1];
     if (cost < least_cost) {
       least_cost = cost;
       tiling.packs = packs;
@@ -108,46 +98,42 @@ RowTiling plan_tiling(const RowWork& work, const RowTuning& tuning, const Device
     tiling.packs = work.tiled_packs;
     const int64_t threads = ceil_div<int64_t>(row_packs, tiling.packs);
     const int largest = largest_team(work, tiling.packs, shared_bytes, warp);
-    if (largest * tiling.packs * kPackSize < (work.reduces ? kNarrowestTile : 1)) {
+    if (largest * tiling.packs * kPackSize <
+        (work.reduces ? narrowest_tile(work.stream_bytes) : 1)) {
       throw std::runtime_error("the device has too little shared memory");
     }
     const int64_t fewest = ceil_div<int64_t>(threads, largest);
     const int64_t wanted =
-        ceil_div<int64_t>(threads, forced_or(forced.block_threads, tuning.tile_threads));
-    const int64_t tiles = std::max(fewest, std::min<int64_t>(wanted, limits.cluster_blocks));
+        ceil_div<int64_t>(threads, overridden(Override::block_threads, tuning.tile_threads));
+    const int most = std::min(tuning.most_small_tiles, limits.cluster_blocks);
+    const bool all_or_none = wanted > most && tuning.most_small_tiles < kMaxClusterBlocks;
+    const int64_t tiles = std::max(fewest, all_or_none ? 0 : std::min<int64_t>(wanted, most));
     if (tiles > std::numeric_limits<int32_t>::max()) throw std::invalid_argument("x is too wide");
     tiling.team = round_up<int64_t>(ceil_div(threads, tiles), warp);
     tiling.tiles = ceil_div<int64_t>(threads, tiling.team);
-    if (work.reduces)
-      tiling.join = tiling.tiles <= limits.cluster_blocks ? Join::kCluster : Join::kWorkspace;
+    const int most_joined =
+        std::min(is_ragged ? tuning.most_ragged_tiles : kMaxClusterBlocks, limits.cluster_blocks);
+    if (work.reduces) tiling.join = tiling.tiles <= most_joined ? Join::kCluster : Join::kWorkspace;
   }
 
   tiling.alignment = alignment_for(work.width, tiling);
-  tiling.block_threads = tiling.team > warp
-                             ? tiling.team
-                             : std::bit_floor<uint32_t>(std::max(
-                                   warp, forced_or(forced.block_threads, tuning.block_threads)));
+  tiling.block_threads = block_threads_for(tiling.team, tuning, warp);
+  while (tiling.block_threads * thread_bytes(work, tiling.packs) > shared_bytes) {
+    tiling.block_threads /= 2;  // Only a block of several teams can be too large.
+  }
   const int stage_bytes = tiling.packs * kPackSize * work.stream_bytes;
   const bool has_idle_lanes =
       tiling.team > warp && 8 * work.width < 7 * int64_t{tiling.tiles} * tiling.tile_width();
   const bool is_latency_bound = is_ragged || has_idle_lanes || tiling.join == Join::kCluster;
-  tiling.bursts = forced_or(forced.bursts, tuning.bursts && !is_latency_bound ? 2 : 1) == 2;
+  tiling.bursts = overridden_flag(Override::bursts, tuning.bursts && !is_latency_bound);
   const bool deep =
       tiling.join != Join::kCluster && (!tiling.bursts || stage_bytes < tuning.prefetch_bytes);
-  const int wanted_stages = forced_or(forced.stages, deep ? tuning.most_stages : kMinStages);
+  const int wanted_stages = overridden(Override::stages, deep ? tuning.most_stages : kMinStages);
   const int fitting_stages = shared_bytes / kMaxBlockThreads / stage_bytes;
   tiling.stages = std::clamp(std::min(wanted_stages, fitting_stages), kMinStages, kMaxStages);
   tiling.shared_bytes = tiling.block_threads *
                         std::max(tiling.stages * stage_bytes, thread_bytes(work, tiling.packs));
   return tiling;
-}
-
-bool takes_single_rows(const RowLayout& layout, const RowTiling& tiling,
-                       const DeviceLimits& limits) {
-  const bool fits = layout.groups == 1 && tiling.tiles == 1 && tiling.team >= limits.warp_size &&
-                    layout.width % kPackSize == 0;
-  const int64_t threads = int64_t{limits.multiprocessors} * kMaxBlockThreads * kWavesOfSingleRows;
-  return fits && layout.rows() * tiling.team <= threads && forced.walk <= 1;
 }
 
 RowSchedule plan_schedule(const RowLayout& layout, const RowTiling& tiling, const RowTuning& tuning,
@@ -156,7 +142,7 @@ RowSchedule plan_schedule(const RowLayout& layout, const RowTiling& tiling, cons
   const int64_t resident_walkers = std::max(1, resident_blocks / tiling.tiles) * int64_t{teams};
 
   // Whole waves of blocks, as few as keep the walks short enough.
-  const int walk = forced_or(forced.walk, longest_walk(layout, tiling, tuning));
+  const int walk = overridden(Override::walk, longest_walk(layout, tiling, tuning));
   const int64_t waves = ceil_div(layout.rows(), resident_walkers * walk);
   int64_t walkers = std::clamp<int64_t>(waves * resident_walkers / layout.groups, 1, layout.steps);
 

@@ -50,16 +50,8 @@ struct RowSchedule {
 
 RowTiling plan_tiling(const RowWork& work, const RowTuning& tuning, const DeviceLimits& limits);
 
-// Whether there are so few rows that each should have a block of its own (single_row.cuh).
-bool takes_single_rows(const RowLayout& layout, const RowTiling& tiling,
-                       const DeviceLimits& limits);
-
 // `resident_blocks` fit the device at once, and the workspace has room for `max_parts`.
 RowSchedule plan_schedule(const RowLayout& layout, const RowTiling& tiling, const RowTuning& tuning,
                           int resident_blocks, int64_t max_parts, int64_t elements_ahead);
-
-// Overrides the tuning's choices in later plans, for sweeps and tests. 0 leaves a choice to it.
-// `bursts` is 1 for none, and 2 for wherever they are possible.
-void force_plan(int packs, int block_threads, int stages, int walk, int bursts);
 
 }  // namespace jaxnorm::gpu

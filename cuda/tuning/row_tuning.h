@@ -15,7 +15,11 @@ struct RowTuning {
   int block_threads = 128;
   // For a tile of a row that a cluster holds. Several small blocks on a multiprocessor hide each
   // other's wait for their clusters.
-  int tile_threads = 512;
+  int tile_threads = 256;
+  // Larger clusters wait too long. A row that would need them takes large tiles, and a ragged one
+  // is read twice.
+  int most_small_tiles = 6;
+  int most_ragged_tiles = 4;
   // Whether blocks ask for their rows in bursts. That lengthens one warp's path through each row.
   bool bursts = true;
   // With bursts, a thread whose share of a row is smaller than this keeps two rows on their way,
@@ -34,16 +38,28 @@ inline constexpr RowTuning kPlainTuning{.plain_walk = 4, .uneven_walk = 16, .rag
 // Two parameters are slow to load for a ragged row.
 inline constexpr RowTuning kLayerNormTuning{.plain_walk = 4, .uneven_walk = 16};
 
-// Softmax has little to load when a walk starts.
-inline constexpr RowTuning kSoftmaxTuning{
-    .tile_threads = 128, .plain_walk = 2, .uneven_walk = 8, .ragged_walk = 8, .cluster_walk = 8};
-inline constexpr RowTuning kSoftmaxBackwardTuning{
-    .tile_threads = 128, .plain_walk = 2, .uneven_walk = 2, .ragged_walk = 4, .cluster_walk = 8};
+// Softmax has little to load when a walk starts, and few registers.
+constexpr RowTuning softmax_tuning(int uneven_walk, int ragged_walk, int cluster_walk) {
+  return {.tile_threads = 128,
+          .most_small_tiles = kMaxClusterBlocks,
+          .most_ragged_tiles = kMaxClusterBlocks,
+          .plain_walk = 2,
+          .uneven_walk = uneven_walk,
+          .ragged_walk = ragged_walk,
+          .cluster_walk = cluster_walk};
+}
+inline constexpr RowTuning kSoftmaxTuning = softmax_tuning(8, 8, 8);
+inline constexpr RowTuning kGeneralSoftmaxTuning = softmax_tuning(8, 8, kLongestWalk);
+inline constexpr RowTuning kSoftmaxBackwardTuning = softmax_tuning(2, 4, 8);
 
 // Drawing a mask makes a walk slower to start.
 inline constexpr RowTuning kDropoutTuning{
     .prefetch_bytes = 64, .plain_walk = 16, .uneven_walk = 16};
 inline constexpr RowTuning kActivationTuning{.bursts = false, .plain_walk = 16, .uneven_walk = 16};
+
+// Two packs of float32 make the residual norms spill registers.
+inline constexpr RowTuning kWideAddNormTuning{
+    .cost_of_packs = {1, 3}, .plain_walk = 16, .uneven_walk = 16};
 
 // For norms with dropout or quantisation, which instructions bound as much as memory does, unless
 // they write a second array.

@@ -1,7 +1,6 @@
 #include "cuda/tuning/slab_plan.h"
 
 #include <algorithm>
-#include <atomic>
 #include <bit>
 #include <limits>
 #include <numeric>
@@ -22,19 +21,13 @@ constexpr SlabTuning kResidentTuning{.threads = 256, .row_bytes = 64, .block_byt
 constexpr SlabTuning kSmallResidentTuning{.threads = 128, .row_bytes = 64, .block_bytes = 48 << 10};
 constexpr SlabTuning kStreamedTuning{.threads = 256, .row_bytes = 256, .block_bytes = 96 << 10};
 constexpr int kMostResidentBytes = 88 << 10;  // Two such blocks still fit a multiprocessor.
-constexpr int kStreamedRows = 128;            // At most, for each thread.
+// A pass that waits for no other block does best in short blocks, which go through memory in order.
+constexpr SlabTuning kAppliedTuning{.threads = 256, .row_bytes = 256, .block_bytes = 0};
+constexpr int kAppliedVectors = 12;  // For each thread, over all streams.
+constexpr int kStreamedRows = 256;   // At most, for each thread.
 constexpr int kChunkRows = 4;
 constexpr int kSectorBytes = 32, kLineBytes = 128;
 constexpr int kMostColumns = 512;  // Of interleaved channels.
-
-struct {
-  std::atomic<int> threads, row_bytes, block_bytes, resident_bytes, streamed_rows, ahead_bytes;
-} forced;
-
-int forced_or(const std::atomic<int>& choice, int tuned) {
-  const int value = choice.load(std::memory_order_relaxed);
-  return value > 0 ? value : tuned;
-}
 
 // The fewest interleaved channels that make whole vectors.
 int64_t aligned_channels(const ColumnLayout& layout, int vector) {
@@ -53,9 +46,9 @@ class Planner {
       : work_(work),
         layout_(work.layout),
         limits_(limits),
-        tuning_{forced_or(forced.threads, tuning.threads),
-                forced_or(forced.row_bytes, tuning.row_bytes),
-                forced_or(forced.block_bytes, tuning.block_bytes)},
+        tuning_{std::min(overridden(Override::slab_threads, tuning.threads), kSlabThreads),
+                overridden(Override::row_bytes, tuning.row_bytes),
+                overridden(Override::block_kilobytes, tuning.block_bytes >> 10) << 10},
         planar_(is_planar(work.layout)),
         planes_(planar_ ? work.layout.before : 1),
         aligned_(planar_ ? 1 : aligned_channels(work.layout, work.vector)) {}
@@ -71,7 +64,8 @@ class Planner {
           blocks(plan) < limits_.multiprocessors && plan.part_rows > kChunkRows * plan.row_lanes;
       if (bytes() > tuning_.block_bytes || idle) split(plan, parts);
     }
-    if (bytes() > forced_or(forced.resident_bytes, kMostResidentBytes)) return std::nullopt;
+    if (bytes() > overridden(Override::resident_kilobytes, kMostResidentBytes >> 10) << 10)
+      return std::nullopt;
     plan.join = plan.parts > 1 ? Join::kCluster : Join::kNone;
     plan.resident = true;
     plan.chunk_rows = plan.part_rows / plan.row_lanes;
@@ -87,7 +81,7 @@ class Planner {
     // Whole waves of blocks, as few as keep the walks short enough: a block is slow to start.
     const int64_t at_once = limits_.multiprocessors * (work_.resident_threads / plan.threads);
     const int64_t fewest = ceil_div<int64_t>(
-        plan.rows, forced_or(forced.streamed_rows, kStreamedRows) * plan.row_lanes);
+        plan.rows, overridden(Override::streamed_rows, kStreamedRows) * plan.row_lanes);
     const int64_t in_waves = round_up(fewest * blocks(plan), at_once) / blocks(plan);
     const int64_t most = std::max(1, plan.rows / (kChunkRows * plan.row_lanes));
     const int64_t parts = std::min(in_waves, most);
@@ -95,10 +89,27 @@ class Planner {
           work_.summarizes ? std::clamp<int64_t>(work_.max_parts / planes_, 1, parts) : parts);
     const bool apart = plan.parts > 1 || channels % layout_.members != 0;
     plan.join = work_.summarizes && apart ? Join::kWorkspace : Join::kNone;
-    for (plan.chunk_rows = kChunkRows; plan.chunk_rows >= 1; plan.chunk_rows /= 2) {
+    for (plan.chunk_rows = overridden(Override::chunk_rows, kChunkRows); plan.chunk_rows >= 1;
+         plan.chunk_rows /= 2) {
       lay_out_memory(plan);
       if (plan.shared_bytes <= std::min(limits_.shared_bytes_per_block, kMostResidentBytes))
         return plan;
+    }
+    throw std::runtime_error("the device has too little shared memory");
+  }
+
+  // For a pass that only applies what is known. A block asks for all its rows at once.
+  SlabPlan applied() const {
+    SlabPlan plan = shaped(choose_channels(aligned_));
+    const int rows = overridden(Override::applied_rows, kAppliedVectors / work_.streams);
+    const int room = std::min(limits_.shared_bytes_per_block, kMostResidentBytes);
+    plan.resident = true;
+    for (int wanted = rows; wanted >= 1; wanted /= 2) {
+      split(plan, ceil_div(plan.rows, wanted * plan.row_lanes));
+      plan.chunk_rows = plan.part_rows / plan.row_lanes;
+      lay_out_memory(plan);
+      const bool idle = blocks(plan) < 2 * limits_.multiprocessors && wanted > kChunkRows;
+      if (plan.shared_bytes <= room && !idle) return plan;
     }
     throw std::runtime_error("the device has too little shared memory");
   }
@@ -228,6 +239,9 @@ bool allows_vectors(const ColumnLayout& layout, int vector) {
 }
 
 SlabPlan plan_slabs(const SlabWork& work, const DeviceLimits& limits) {
+  const bool suits_short_blocks = work.streams == 1 || overridden(Override::applied_rows, 0);
+  if (!work.summarizes && suits_short_blocks && !is_planar(work.layout))
+    return Planner(work, limits, kAppliedTuning).applied();
   std::optional<SlabPlan> held;
   if (work.rereads) held = Planner(work, limits, kResidentTuning).resident();
   if (held && held->scratch_offset <= kSmallResidentTuning.block_bytes)
@@ -240,23 +254,15 @@ ReadAhead plan_read_ahead(const SlabWork& work, const SlabPlan& plan, const Devi
   const int64_t bytes = layout.elements() * work.element_bytes;
   const int64_t blocks = layout.outer * plan.slabs * plan.parts;
   const int64_t piece = bytes / blocks / kSectorBytes * kSectorBytes;
-  const int64_t lead = forced_or(forced.ahead_bytes, read_ahead_bytes(limits)) / work.streams;
+  const int64_t lead = read_ahead_bytes(limits) / work.streams;
   // Blocks go through memory in order only from one outer index to the next, if they interleave.
-  const int64_t disorder = plan.planar ? piece : bytes / layout.outer;
+  const int64_t disorder = plan.planar        ? piece
+                           : !work.summarizes ? piece * plan.slabs
+                                              : bytes / layout.outer;
   if (piece == 0 || disorder > 2 * lead || bytes < 4 * lead) return {};
   const int64_t skipped = ceil_div(std::max(lead, disorder), piece);
   return {static_cast<uint32_t>(skipped * piece), static_cast<uint32_t>(piece),
           static_cast<uint32_t>(std::max<int64_t>(blocks - skipped, 0))};
-}
-
-void force_slabs(int threads, int row_bytes, int block_kilobytes, int resident_kilobytes,
-                 int streamed_rows, int ahead_kilobytes) {
-  forced.threads = std::min(threads, kSlabThreads);
-  forced.row_bytes = row_bytes;
-  forced.block_bytes = block_kilobytes << 10;
-  forced.resident_bytes = resident_kilobytes << 10;
-  forced.streamed_rows = streamed_rows;
-  forced.ahead_bytes = ahead_kilobytes << 10;
 }
 
 }  // namespace jaxnorm::gpu

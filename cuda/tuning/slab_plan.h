@@ -78,11 +78,7 @@ struct ReadAhead {
   uint32_t blocks;  // That ask.
 };
 
-// For a resident plan whose streams have one type.
+// For a resident plan whose streams have one type, and whose blocks go forwards.
 ReadAhead plan_read_ahead(const SlabWork& work, const SlabPlan& plan, const DeviceLimits& limits);
-
-// Overrides the tuning in later plans, for sweeps and tests. 0 leaves a choice to it.
-void force_slabs(int threads, int row_bytes, int block_kilobytes, int resident_kilobytes,
-                 int streamed_rows, int ahead_kilobytes);
 
 }  // namespace jaxnorm::gpu

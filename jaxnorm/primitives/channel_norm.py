@@ -9,7 +9,7 @@ from ..reference.moments import STATISTICS
 from . import norm
 from .call import Arrays, Call, ColumnTarget, Role, Signature, with_derivatives
 from .differentiation import Operation
-from .kernel import Kernel
+from .kernel import Backward, Kernel
 from .shard import ShardRows
 
 Launch = Callable[[Call, Arrays], Arrays]
@@ -22,18 +22,11 @@ _GIVEN_ROLES = (
 )
 
 
-class _Backward(Kernel):
+def _backward(signature: Signature) -> Kernel:
     """Without an activation, the shortcut's gradient is the cotangent, and is not written."""
-
-    def __call__(self, call: Call, operands: Arrays) -> Arrays:
-        passes = "dy" in operands and not call.options.activation
-        passed = {
-            s.name: operands["dy"].astype(s.dtype)
-            for s in call.results
-            if passes and s.name == "dshortcut"
-        }
-        rest = tuple(slot for slot in call.results if slot.name not in passed)
-        return passed | (super().__call__(call.replace(results=rest), operands) if rest else {})
+    return Backward(
+        signature, "dy", lambda call, _: () if call.options.activation else ("dshortcut",)
+    )
 
 
 def keep(call: Call, operands: Arrays, varying: Collection[str] = ()) -> list[str]:
@@ -63,7 +56,7 @@ def _declare_measuring(name: str) -> Operation:
     )
     return Operation(
         Kernel(forward),
-        _Backward(backward),
+        _backward(backward),
         lambda call, operands, _: [*keep(call, operands), "mean", "correction", "rstd"],
     )
 
@@ -89,7 +82,7 @@ moments = Kernel(
 
 def declare_given_backward(name: str) -> Kernel:
     roles = with_derivatives(_GIVEN_ROLES)
-    return _Backward(
+    return _backward(
         _signature(
             f"{name}_backward",
             "standardize_backward",

@@ -6,7 +6,6 @@ Every array is folded to the axes (outer, before, groups, members, after) of com
 import math
 import re
 from collections.abc import Collection, Mapping
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -21,6 +20,9 @@ from .custom_call import custom_call
 _SUMMARY_SIZE = 5
 _NARROWEST_ROW_SUM = 32
 _PART_VALUES = 256  # Of a channel, unless the problem is small.
+# What every engine's plans allow.
+_SHORTEST_PLANE = 32
+_SLAB_COLUMNS = 256
 
 Runs = tuple[tuple[int, ...], ...]  # The axes that each of the five stands for.
 
@@ -57,25 +59,27 @@ def plan_folding(signature: Signature, call: Call, shapes: Mapping[str, Shape]) 
     return tuple(map(tuple, (outer, before, groups, members, after)))
 
 
-def _is_at_most(size: Any, bound: int) -> bool:
-    return not jax.export.is_symbolic_dim(size) and size <= bound
+def _fits_one_slab(shape: Shape) -> bool:
+    """Whether a group is short and narrow enough never to be summarised in parts."""
+    _, before, _, members, after = shape
+    if any(map(jax.export.is_symbolic_dim, (before, members, after))):
+        return False
+    if before * after > _PART_VALUES:
+        return False
+    planar = before == 1 and after >= _SHORTEST_PLANE
+    columns = members if planar else math.lcm(members, 8) * after  # In whole vectors.
+    return members == 1 or members * after <= 32 or columns <= _SLAB_COLUMNS
 
 
 def _workspace_size(shape: Shape, row_sums: int) -> int:
     """In numbers of the arithmetic's type. It depends on shapes alone, because export fixes it."""
     outer, before, groups, members, after = shape
-    channels, values = outer * groups * members, before * after
-    size = (
-        0
-        if _is_at_most(groups, _NARROWEST_ROW_SUM)
-        else row_sums * outer * before * (groups // _NARROWEST_ROW_SUM + 1)
-    )
-    # A short group of few channels always fits one slab, and needs no parts.
-    if not (
-        _is_at_most(values, _PART_VALUES) and (members == 1 or _is_at_most(members * after, 32))
-    ):
-        spare = min_dim(values // 16, 2**17 // channels)
-        size += channels * _SUMMARY_SIZE * (max_dim(values // _PART_VALUES, spare) + 2)
+    channels, values, size = outer * groups * members, before * after, 0
+    if jax.export.is_symbolic_dim(groups) or groups > _NARROWEST_ROW_SUM:
+        size += row_sums * outer * before * (groups // _NARROWEST_ROW_SUM + 1)
+    if not _fits_one_slab(shape):
+        parts = max_dim((values - 1) // _PART_VALUES + 1, min_dim(values // 16, 2**17 // channels))
+        size += channels * _SUMMARY_SIZE * (parts + 1)
     return size
 
 

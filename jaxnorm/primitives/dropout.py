@@ -10,7 +10,7 @@ from ..reference.activation import ACTIVATIONS
 from ..reference.dropout import DropoutOptions
 from .call import Arrays, Call, Role, Signature, with_derivatives
 from .differentiation import Operation
-from .kernel import Kernel
+from .kernel import Backward, Kernel
 
 ROLES = {
     **dict.fromkeys(("total", "x", "residual"), Role.FULL),
@@ -38,16 +38,8 @@ def is_identity(options: DropoutOptions, operands: Collection[str]) -> bool:
     return options.upscale and not options.activation and not {"gate", "key"} & set(operands)
 
 
-class _Backward(Kernel):
-    """Gradients that equal the cotangent are not written."""
-
-    def __call__(self, call: Call, operands: Arrays) -> Arrays:
-        same = ("dresidual", "dx") if is_identity(call.options, operands) else ("dresidual",)
-        passed = {
-            s.name: operands["dtotal"].astype(s.dtype) for s in call.results if s.name in same
-        }
-        rest = tuple(slot for slot in call.results if slot.name not in passed)
-        return passed | (super().__call__(call.replace(results=rest), operands) if rest else {})
+def _passed(call: Call, operands: Arrays) -> tuple[str, ...]:
+    return ("dresidual", "dx") if is_identity(call.options, operands) else ("dresidual",)
 
 
 def _keep(call: Call, operands: Arrays, varying: Collection[str]) -> list[str]:
@@ -63,7 +55,7 @@ def _declare(name: str) -> Operation:
         reference.backward,
         attributes,
     )
-    return Operation(Kernel(forward), _Backward(backward), _keep)
+    return Operation(Kernel(forward), Backward(backward, "dtotal", _passed), _keep)
 
 
 dropout = _declare("dropout")

@@ -1,6 +1,6 @@
 """A kernel as a JAX primitive."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import lru_cache, partial
 from itertools import compress
 from typing import Any
@@ -85,6 +85,32 @@ class Kernel:
     def _plain(self, call: Call, *operands: Array) -> list[Array]:
         named = dict(zip(call.operands, operands, strict=True))
         return [*self.signature.evaluate(call, Rows(operands[0].shape, call.axes), named).values()]
+
+
+class Backward(Kernel):
+    """A kernel that is not asked for the gradients that equal its cotangent.
+
+    `passed(call, operands)` names them.
+    """
+
+    def __init__(
+        self,
+        signature: Signature,
+        cotangent: str,
+        passed: Callable[[Call, Arrays], Collection[str]],
+    ) -> None:
+        super().__init__(signature)
+        self._cotangent, self._passed = cotangent, passed
+
+    def __call__(self, call: Call, operands: Arrays) -> Arrays:
+        names = self._passed(call, operands) if self._cotangent in operands else ()
+        passed = {
+            slot.name: operands[self._cotangent].astype(slot.dtype)
+            for slot in call.results
+            if slot.name in names
+        }
+        rest = tuple(slot for slot in call.results if slot.name not in passed)
+        return passed | (super().__call__(call.replace(results=rest), operands) if rest else {})
 
 
 def in_order(roles: Mapping[str, Role], operands: Arrays) -> tuple[str, ...]:

@@ -16,8 +16,6 @@ from . import compat, launch, partitioning, record
 from .call import Arrays, Call, Shape, Signature
 from .compat import Context
 
-_GPU_PLATFORMS = ("cuda", "rocm")
-
 
 def register(primitive: Primitive, signature: Signature) -> None:
     if not signature.overwrites:
@@ -37,7 +35,7 @@ def register(primitive: Primitive, signature: Signature) -> None:
 
 def _register_platforms(primitive: Primitive, signature: Signature) -> None:
     mlir.register_lowering(primitive, functools.partial(_lower, signature, "this platform"))
-    for platform in ("cpu", *_GPU_PLATFORMS):
+    for platform in ("cpu", *_native.GPU_PLATFORMS):
         compat.register_lowering(
             primitive, functools.partial(_lower, signature, platform), platform
         )
@@ -87,7 +85,7 @@ def _why_plain(signature: Signature, platform: str, ctx: Context, call: Call) ->
     )
     if reason and call.implementation == "native":
         raise ValueError(f'implementation="native" finds no kernel for {signature.name}: {reason}')
-    if missing and platform in _GPU_PLATFORMS:
+    if missing and platform in _native.GPU_PLATFORMS:
         _warn_once(missing)
     return reason
 

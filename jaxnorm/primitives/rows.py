@@ -22,10 +22,10 @@ from .custom_call import custom_call
 
 # From common/row_layout.h and common/row_workspace.h.
 _MAX_GROUP_AXES = 6
-_NARROWEST_TILE = 2048
+_NARROWEST_TILE, _NARROWEST_TILE_BYTES = 2048, 16384
 _MAX_SUMMARIES = 2
 _SUMMARY_SIZE = 8
-# Room for a column sum's parts: one for each block that a large GPU runs at once.
+# Room for the parts of each of two column sums: one for each block that a large GPU runs at once.
 _PART_VALUES = 7 << 18
 _LONG_ROW = 512
 
@@ -106,17 +106,18 @@ def _numbering(call: Call, rows: Rows, folding: _Folding, shape: Shape) -> Array
     return lax.concatenate(words, 0).reshape(*[1] * len(leading), 1, -1)
 
 
-def _workspace_size(shape: Shape, walk_axis: int, sums: int) -> int:
+def _workspace_size(shape: Shape, walk_axis: int, sums: int, stream_bytes: int) -> int:
     """In numbers of the arithmetic's type. It depends on shapes alone, because export fixes it."""
     rows, width, steps = math.prod(shape[:-1]), shape[-1], shape[walk_axis]
-    size = 0
-    if jax.export.is_symbolic_dim(width) or width + 7 > _NARROWEST_TILE:
-        size += rows * (width // _NARROWEST_TILE + 2 + _MAX_SUMMARIES) * _SUMMARY_SIZE
+    size, tile = 0, min(_NARROWEST_TILE, _NARROWEST_TILE_BYTES // stream_bytes)
+    if jax.export.is_symbolic_dim(width) or width + 7 > tile:
+        size += rows * (width // tile + 2 + _MAX_SUMMARIES) * _SUMMARY_SIZE
     if sums and steps != 1:
         part = math.prod(shape[:walk_axis]) * math.prod(shape[walk_axis + 1 :])
-        # A part covers at most 256 rows, for accuracy, and at least 4 unless rows are very few.
-        worthwhile = max_dim(min_dim(steps, 8), steps // 4)
-        parts = min_dim(worthwhile, max_dim(_PART_VALUES // part, steps // 256 + 1))
+        # A part covers at most 256 rows, for accuracy, and at least 4 unless rows are few.
+        worthwhile = max_dim(min_dim(steps, 64), steps // 4)
+        room = _PART_VALUES * 2 // max(sums, 2)
+        parts = min_dim(worthwhile, max_dim(room // part, steps // 256 + 1))
         size += 0 if parts == 1 else sums * part * parts
     return size
 
@@ -144,7 +145,8 @@ def launch(signature: Signature, call: Call, rows: Rows, operands: Arrays) -> Ar
     sums = [slot for slot in call.results if signature.roles[slot.name] is Role.PARAM]
     written = [Slot(slot.name, real, walked) if slot in sums else slot for slot in call.results]
     types = [jax.ShapeDtypeStruct(folding.fold(s.shape_in(shape)), s.dtype) for s in written]
-    workspace = _workspace_size(folding.fold(shape), folding.walk_axis, len(sums))
+    streams = (a.dtype.itemsize for n, a in operands.items() if signature.roles[n] is Role.FULL)
+    workspace = _workspace_size(folding.fold(shape), folding.walk_axis, len(sums), sum(streams))
     results = custom_call(
         signature.target,
         given,

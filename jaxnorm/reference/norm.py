@@ -18,28 +18,38 @@ class NormOptions(NamedTuple):
     quantize: QuantizeOptions | None = None
 
 
-def _shrink_for(spread: Array) -> Array:
-    """An exact factor that keeps the squares of values this far apart from overflowing."""
-    limit, shrink = (2.0**400, 2.0**-500) if spread.dtype == jnp.float64 else (2.0**40, 2.0**-75)
-    return jnp.where(spread > limit, shrink, jnp.ones_like(spread))
+def _ranges(x: Array) -> tuple[float, float]:
+    """Beyond the first number, the second is an exact factor that keeps squares finite."""
+    return (2.0**400, 2.0**-500) if x.dtype == jnp.float64 else (2.0**40, 2.0**-75)
+
+
+def _centre(rows: Rows, x: Array) -> tuple[Array, Array, Array, dict[str, Array]]:
+    """The centred values times a factor, their mean square, that factor, and the mean."""
+    constant = lax.stop_gradient(x)
+    low, high = -rows.max(-constant), rows.max(constant)
+    # Any value near the mean will do, but that of a constant row must be exact.
+    pivot = jnp.clip(rows.mean(constant * 2.0**-32) * 2.0**32, low, high)
+    limit, small = _ranges(x)
+    shrink = jnp.where(high - low > limit, small, jnp.ones_like(high))
+    shrunk = x * shrink - pivot * shrink
+    offset = rows.mean(shrunk)
+    shrunk -= offset
+    mean = pivot + offset / shrink
+    stats = {"mean": mean, "correction": (pivot - mean) + offset / shrink}
+    return shrunk, rows.mean(shrunk * shrunk), shrink, stats
+
+
+def _leave_uncentred(rows: Rows, x: Array) -> tuple[Array, Array, Array, dict[str, Array]]:
+    """Neither sum waits for the other, so XLA reads x for them once."""
+    limit, small = _ranges(x)
+    square, shrunk_square = (rows.mean(values * values) for values in (x, x * small))
+    is_large = square > limit * limit
+    shrink = jnp.where(is_large, small, jnp.ones_like(square))
+    return x * shrink, jnp.where(is_large, shrunk_square, square), shrink, {}
 
 
 def standardize(rows: Rows, x: Array, options: NormOptions) -> tuple[Array, dict[str, Array]]:
-    constant, stats = lax.stop_gradient(x), {}
-    if options.centered:
-        low, high = -rows.max(-constant), rows.max(constant)
-        # Any value near the mean will do, but that of a constant row must be exact.
-        pivot = jnp.clip(rows.mean(constant * 2.0**-32) * 2.0**32, low, high)
-        shrink = _shrink_for(high - low)
-        shrunk = x * shrink - pivot * shrink
-        offset = rows.mean(shrunk)
-        shrunk -= offset
-        mean = pivot + offset / shrink
-        stats = {"mean": mean, "correction": (pivot - mean) + offset / shrink}
-    else:
-        shrink = _shrink_for(rows.max(jnp.abs(constant)))
-        shrunk = x * shrink
-    var = rows.mean(shrunk * shrunk)
+    shrunk, var, shrink, stats = (_centre if options.centered else _leave_uncentred)(rows, x)
     rstd = lax.rsqrt(var + options.epsilon * shrink * shrink)
     # XLA would turn two divisions into one by shrink², which underflows.
     var = jnp.where(shrink == 1, var, var * (1 / shrink) / shrink)

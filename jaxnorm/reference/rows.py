@@ -46,13 +46,14 @@ class Rows:
 
     def sum(self, array: Array) -> Array:
         """One axis at a time, the longest first: XLA's CPU code would add up to 32 values of each
-        axis in a single chain. A rounding that changes nothing keeps it from joining the steps."""
+        axis in a single chain. A choice that changes nothing keeps it from joining the steps."""
         axes = [axis for axis in self.axes if array.shape[axis] != 1]
         symbolic = any(is_symbolic_dim(array.shape[axis]) for axis in axes)
         if len(axes) < 2 or symbolic or array.dtype != jnp.float32:
             return array.sum(self.axes, keepdims=True)
         for axis in sorted(axes, key=array.shape.__getitem__, reverse=True):
-            array = lax.reduce_precision(array.sum(axis, keepdims=True), 8, 23)
+            array = array.sum(axis, keepdims=True)
+            array = jnp.where(jnp.isnan(array), -array, array)
         return array
 
     def max(self, array: Array) -> Array:

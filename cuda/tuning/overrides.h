@@ -1,0 +1,53 @@
+// Choices that sweeps and tests can take from the planners. They hold for the whole process.
+#pragma once
+
+#include <atomic>
+#include <stdexcept>
+#include <string>
+#include <string_view>
+
+// clang-format off
+#define JAXNORM_OVERRIDES(each)                                                          \
+  /* Lower the device's limits, so that plans behave as on a smaller card. */            \
+  each(shared_bytes) each(cluster_blocks) each(resident_blocks)                          \
+  /* Rows. `direct` and `bursts`: 1 for no, 2 for as in a large call. */                 \
+  each(direct) each(packs) each(block_threads) each(stages) each(walk) each(bursts)      \
+  each(fold_packs)                                                                       \
+  /* Columns. */                                                                         \
+  each(slab_threads) each(row_bytes) each(block_kilobytes) each(resident_kilobytes)      \
+  each(streamed_rows) each(chunk_rows) each(applied_rows)                                \
+  each(ahead_kilobytes)
+// clang-format on
+
+namespace jaxnorm::gpu {
+
+#define JAXNORM_ENUMERATOR(name) name,
+enum class Override { JAXNORM_OVERRIDES(JAXNORM_ENUMERATOR) kCount };
+#undef JAXNORM_ENUMERATOR
+
+#define JAXNORM_NAME(name) #name,
+inline constexpr const char* kOverrideNames[] = {JAXNORM_OVERRIDES(JAXNORM_NAME)};
+#undef JAXNORM_NAME
+
+// 0 leaves a choice as tuned.
+inline std::atomic<int> overrides[static_cast<int>(Override::kCount)];
+
+inline int overridden(Override which, int tuned) {
+  const int value = overrides[static_cast<int>(which)].load(std::memory_order_relaxed);
+  return value > 0 ? value : tuned;
+}
+
+inline bool overridden_flag(Override which, bool tuned) { return overridden(which, 1 + tuned) > 1; }
+
+inline void clear_overrides() {
+  for (std::atomic<int>& value : overrides) value = 0;
+}
+
+inline void set_override(std::string_view name, int value) {
+  for (int i = 0; i < static_cast<int>(Override::kCount); ++i) {
+    if (name == kOverrideNames[i]) return overrides[i].store(value);
+  }
+  throw std::invalid_argument("no planner has the choice " + std::string(name));
+}
+
+}  // namespace jaxnorm::gpu

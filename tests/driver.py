@@ -1,0 +1,133 @@
+"""Sends a program's custom calls to a driver of tests/native, under a sanitizer or an emulator.
+
+A number is 8 bytes, and a string is its length and its bytes. A request is the target, the choices,
+the attributes in order of name, the operands' and the results' types, and the operands' contents.
+The reply is an error, or an empty string and the results' contents. An empty target is the end.
+"""
+
+import contextlib
+import os
+import shlex
+import struct
+import subprocess
+import tempfile
+import threading
+from unittest import mock
+
+import jax
+import numpy as np
+from harness import Backend
+
+# XLA's numbers for them.
+_TYPES = {
+    **{"bool": 1, "int8": 2, "int16": 3, "int32": 4, "int64": 5, "uint8": 6, "uint32": 8},
+    **{"float16": 10, "float32": 11, "float64": 12, "bfloat16": 16},
+    **{"float8_e5m2": 19, "float8_e4m3fn": 20},
+}
+
+
+def _encode(item):
+    """A list is its length and its items. A tuple is its items alone."""
+    if isinstance(item, str | bytes):
+        data = item.encode() if isinstance(item, str) else item
+        return _encode(len(data)) + data
+    if isinstance(item, list | tuple):
+        return _encode(len(item)) * isinstance(item, list) + b"".join(map(_encode, item))
+    return struct.pack("<q", item)
+
+
+def _attribute(name, value):
+    if isinstance(value, str):
+        return name, 0, value
+    return name, _TYPES[np.asarray(value).dtype.name], np.asarray(value).tobytes()
+
+
+def _type_of(array):
+    return _TYPES[array.dtype.name], array.size * array.dtype.itemsize, [*array.shape]
+
+
+class Driver:
+    """Stands in for a back end's library. A tool that finds a fault must exit with an error."""
+
+    def __init__(self, command):
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115
+        self._process = subprocess.Popen(
+            shlex.split(command),
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=self._log,
+            env=os.environ,
+        )
+        self._lock, self._calls, self._choices = threading.Lock(), 0, {}
+
+    def calls(self):
+        return self._calls
+
+    def override(self, **choices):
+        self._choices = choices
+
+    def close(self):
+        self._process.communicate(_encode(""))
+        self._log.seek(0)
+        with self._log:
+            assert self._process.returncode == 0, self._log.read(20000).decode(errors="replace")
+
+    def _read_string(self):
+        (size,) = struct.unpack("<q", self._process.stdout.read(8))
+        return self._process.stdout.read(size)
+
+    def call(self, target, operands, results, attributes):
+        request = (
+            target,
+            [*self._choices.items()],
+            [_attribute(*pair) for pair in sorted(attributes.items())],
+            [*map(_type_of, operands)],
+            [*map(_type_of, results)],
+            *(array.tobytes() for array in operands),
+        )
+        with self._lock:
+            self._process.stdin.write(_encode(request))
+            self._process.stdin.flush()
+            if error := self._read_string():
+                raise ValueError(f"jaxnorm: {error.decode()}")
+            self._calls += 1
+            return [
+                np.frombuffer(self._read_string(), r.dtype).reshape(r.shape) for r in results[:-1]
+            ]
+
+    def ffi_call(self, target, results, **_):
+        # As bytes: a callback's thread lacks the caller's `enable_x64`.
+        def as_bytes(array):
+            return (
+                array if array.dtype.itemsize == 1 else jax.lax.bitcast_convert_type(array, "uint8")
+            )
+
+        def call(*operands, **attributes):
+            types = [(array.shape, array.dtype) for array in operands]
+
+            def send(*arrays):
+                pairs = zip(arrays, types, strict=True)
+                given = [
+                    np.frombuffer(np.asarray(a).tobytes(), t).reshape(s) for a, (s, t) in pairs
+                ]
+                return [
+                    r.ravel().view("uint8") for r in self.call(target, given, results, attributes)
+                ]
+
+            flat = [jax.ShapeDtypeStruct((_type_of(r)[1],), "uint8") for r in results[:-1]]
+            replies = jax.pure_callback(send, flat, *map(as_bytes, operands))
+            pairs = zip(replies, results[:-1], strict=True)
+            return [*(reply.view(r.dtype).reshape(r.shape) for reply, r in pairs), None]
+
+        return call
+
+
+@contextlib.contextmanager
+def driven(command, name):
+    """A back end whose kernels are those of a driver."""
+    driver = Driver(command)
+    try:
+        with mock.patch.object(jax.ffi, "ffi_call", driver.ffi_call):
+            yield Backend(name, jax.devices("cpu")[0], driver)
+    finally:
+        driver.close()

@@ -1,0 +1,147 @@
+// Makes launch plans for cards that are not here, and checks that each could run. It prints the
+// first that could not.
+#include <bit>
+#include <cstdio>
+#include <cstdlib>
+#include <exception>
+#include <string>
+#include <vector>
+
+#include "common/row_workspace.h"
+#include "cuda/tuning/direct_plan.h"
+#include "cuda/tuning/fold_plan.h"
+#include "cuda/tuning/row_plan.h"
+#include "cuda/tuning/slab_plan.h"
+
+namespace jaxnorm::gpu {
+namespace {
+
+std::string current_plan;
+int64_t plans = 0;
+
+void begin(const char* kind, std::initializer_list<int64_t> numbers) {
+  current_plan = kind;
+  for (const int64_t number : numbers) current_plan += " " + std::to_string(number);
+  ++plans;
+}
+
+#define CHECK(condition) \
+  if (!(condition)) throw std::logic_error(#condition)
+
+std::vector<int64_t> widths() {
+  std::vector<int64_t> all;
+  for (int64_t width = 1; width < 3'000'000; width += 1 + width / 23) {
+    all.insert(all.end(), {width, round_up<int64_t>(width, 8), round_up<int64_t>(width, 1024)});
+  }
+  return all;
+}
+
+void check_team(int team, int block_threads, const DeviceLimits& card) {
+  CHECK(block_threads % card.warp_size == 0 && block_threads <= kMaxBlockThreads);
+  CHECK(team == block_threads || (team <= card.warp_size && std::has_single_bit<uint32_t>(team)));
+}
+
+void check_rows(const RowWork& work, const RowTuning& tuning, const DeviceLimits& card) {
+  const RowTiling tiling = plan_tiling(work, tuning, card);
+  check_team(tiling.team, tiling.block_threads, card);
+  CHECK(tiling.packs <= work.max_packs && tiling.team >= (tiling.packs > 1 ? kRunLanes : kMinTeam));
+  CHECK(tiling.shared_bytes + kStaticSharedBytes <= card.shared_bytes_per_block);
+  CHECK(int64_t{tiling.tiles} * tiling.tile_width() >= work.width);
+  CHECK(tiling.tiles == 1 || tiling.team == tiling.block_threads);
+  CHECK(tiling.join != Join::kCluster || tiling.tiles <= card.cluster_blocks);
+  CHECK(tiling.join != Join::kWorkspace ||
+        tiling.tiles <= ceil_div<int64_t>(work.width + 7, narrowest_tile(work.stream_bytes)));
+
+  for (const int64_t rows : {1, 1000}) {
+    RowLayout layout;
+    layout.width = work.width, layout.steps = rows, layout.step_stride = 1;
+    if (const auto direct = plan_direct(layout, tiling, true, card)) {
+      check_team(direct->team, direct->block_threads, card);
+      CHECK(direct->tiles <= card.cluster_blocks);
+      CHECK(int64_t{direct->tiles} * direct->tile_width() >= work.width);
+    }
+    const RowSchedule schedule =
+        plan_schedule(layout, tiling, tuning, card.multiprocessors, 7, 1 << 20);
+    CHECK(schedule.parts >= 1 && schedule.parts <= 7);
+    CHECK(schedule.blocks / tiling.tiles * tiling.teams_in_block() >= schedule.walkers());
+  }
+}
+
+void check_row_engine(const DeviceLimits& card) {
+  // The bytes that operations read for an element, and the most packs that their kernels take.
+  constexpr int kStreams[][2] = {{2, 4},  {4, 4},  {6, 2},  {8, 2}, {8, 1},
+                                 {12, 1}, {16, 1}, {24, 1}, {32, 1}};
+  for (const int64_t width : widths()) {
+    for (const auto [bytes, packs] : kStreams) {
+      for (const RowTuning& tuning : {kPlainTuning, kSoftmaxTuning, kColumnSumTuning}) {
+        for (const bool reduces : {false, true}) {
+          begin("rows", {width, bytes, packs, reduces});
+          check_rows({width, packs, packs, bytes, bytes < 8 ? 4 : 8, reduces}, tuning, card);
+        }
+      }
+    }
+    for (const int packs : {8, kMostFoldPacks}) {
+      begin("fold", {width, packs});
+      const FoldPlan fold = plan_fold(width, packs);
+      CHECK(fold.threads % card.warp_size == 0 && fold.threads % fold.team == 0);
+      CHECK(fold.chunks * fold.chunk_packs * kPackSize >= width);
+    }
+  }
+}
+
+void check_slabs(const SlabWork& work, const DeviceLimits& card) {
+  const SlabPlan plan = plan_slabs(work, card);
+  CHECK(plan.threads % card.warp_size == 0 && plan.threads <= kSlabThreads);
+  CHECK(plan.lanes * plan.row_lanes <= plan.threads);
+  CHECK(plan.slab_channels * plan.channel_team <= plan.threads &&
+        plan.channel_team <= card.warp_size);
+  CHECK(plan.shared_bytes <= card.shared_bytes_per_block);
+  CHECK(plan.slabs * int64_t{plan.slab_channels} >= work.layout.channels());
+  CHECK(plan.parts_in_plane * int64_t{plan.part_rows} >= plan.rows);
+  CHECK(plan.join != Join::kCluster || plan.parts <= card.cluster_blocks);
+  CHECK(!work.sums_rows || plan.lanes <= card.warp_size);
+}
+
+void check_column_engine(const DeviceLimits& card) {
+  // Elements in a vector, and the bytes of x's type and of the arithmetic's.
+  constexpr int kTypes[][3] = {{8, 2, 4}, {4, 4, 4}, {1, 2, 4}, {1, 8, 8}};
+  for (const int64_t before : {1, 49, 256, 4096, 1 << 20}) {
+    for (const int64_t groups : {1, 3, 32, 1000}) {
+      for (const int64_t members : {1, 3, 10, 40, 2000}) {
+        for (const int64_t after : {1, 7, 49, 255, 4096}) {
+          const ColumnLayout layout{3, before, groups, members, after};
+          for (const auto [vector, bytes, real] : kTypes) {
+            if (!allows_vectors(layout, vector) || before * after > 1 << 28) continue;
+            for (int options = 0; options < 3 * 3 * 2; ++options) {
+              const int streams = options % 3 + 1, passes = options / 3 % 3;
+              const bool by_row = options >= 9;
+              if (by_row && members * after > 1) continue;
+              begin("slabs", {before, groups, members, after, vector, bytes, options});
+              check_slabs({layout, vector, bytes, real, streams, passes > 0, passes > 1, by_row,
+                           by_row && passes > 1, 512, ceil_div<int64_t>(before * after, 256)},
+                          card);
+            }
+          }
+        }
+      }
+    }
+  }
+}
+
+}  // namespace
+}  // namespace jaxnorm::gpu
+
+// The arguments are the fields of DeviceLimits.
+int main(int, char** arguments) {
+  using namespace jaxnorm::gpu;
+  const auto number = [&](int index) { return std::atoi(arguments[index]); };
+  const DeviceLimits card{number(1), number(2), number(3), number(4), number(5)};
+  try {
+    check_row_engine(card);
+    check_column_engine(card);
+  } catch (const std::exception& error) {
+    std::printf("%s: %s\n", current_plan.c_str(), error.what());
+    return 1;
+  }
+  std::printf("%lld\n", static_cast<long long>(plans));
+}
