@@ -47,7 +47,8 @@ def layer_norm(
         quantize: Makes `y` a `Quantized`. The float result then never reaches memory.
         return_stats: Whether to return the statistics too.
         implementation: "native" takes a kernel or raises an error that says why not. "xla" takes
-            plain JAX. None takes a kernel if there is one, unless `JAXNORM_IMPLEMENTATION` is set.
+            plain JAX. None takes what `JAXNORM_IMPLEMENTATION` names, or else a kernel if there is
+            one and XLA is not known to be faster.
 
     Returns:
         `y`, or `(y, Stats)`. The statistics have `x`'s shape without the normalised axes.

@@ -1,5 +1,7 @@
 """The choice of an implementation, and how `explain` reports it."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import pytest
@@ -98,6 +100,26 @@ def test_the_environment_decides_only_when_the_caller_does_not(kernels, monkeypa
 def lowered_for(platform, **keywords):
     traced = jax.jit(lambda x: jaxnorm.rms_norm(x, **keywords)).trace(X)
     return traced.lower(lowering_platforms=(platform,)).as_text()
+
+
+@pytest.mark.skipif(not _native.LIBRARIES["cuda"].module, reason="needs the CUDA kernels")
+def test_a_gpu_leaves_a_decoders_norms_to_xla():
+    def uses_a_kernel(function, shape, dtype=BF16, platform="cuda"):
+        traced = jax.jit(function).trace(jax.ShapeDtypeStruct(shape, dtype))
+        return "@jaxnorm_" in traced.lower(lowering_platforms=(platform,)).as_text()
+
+    for function in (jaxnorm.rms_norm, lambda x, **k: jaxnorm.add_rms_norm(x, x, **k)[0]):
+        assert not uses_a_kernel(function, (8, 8, 4096))
+        assert uses_a_kernel(function, (65, 4096))
+        assert uses_a_kernel(function, (8, 512))
+        assert uses_a_kernel(function, (8, 4096), platform="cpu")
+        assert uses_a_kernel(partial(function, implementation="native"), (8, 4096))
+        assert uses_a_kernel(lambda x, f=function: jax.vjp(f, x), (8, 4096))
+
+
+def test_the_reason_for_that_is_given(cuda):
+    (row,) = jaxnorm.explain(jaxnorm.rms_norm, normal((8, 4096), BF16))
+    assert (row.implementation, row.reason) == ("xla", "XLA is faster on up to 64 rows")
 
 
 def test_a_platform_without_kernels_gets_plain_jax():

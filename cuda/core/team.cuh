@@ -27,7 +27,7 @@ template <typename T>
 JAXNORM_DEVICE T merge_threads(T value, int threads) {
   value = merge_lanes(value, lesser(threads, kWarpSize));
   if (threads <= kWarpSize) return value;
-  __shared__ alignas(T) char storage[kMaxBlockThreads / kWarpSize * sizeof(T)];
+  alignas(T) __shared__ char storage[kMaxBlockThreads / kWarpSize * sizeof(T)];
   T* const of_warp = reinterpret_cast<T*>(storage) + threadIdx.x / kWarpSize;
   const int lane = threadIdx.x % kWarpSize, warps = threads / kWarpSize;
   if (lane == 0) *of_warp = value;

@@ -108,7 +108,7 @@ void run_column_job(const ColumnJob& job, const ColumnKernels& kernels, SlabLaun
            stream);
     if (!job.applies) return;
     slabs.has_summaries = true;
-    if (!work.sums_rows) {  // Those have their places in the slabs of the first plan.
+    if (work.streams == 1) {  // With more, the first plan's long blocks are faster.
       work.summarizes = false;
       SlabPlan applied = plan_slabs(work, limits);
       applied.join = Join::kWorkspace;

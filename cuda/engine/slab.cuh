@@ -22,6 +22,12 @@
 
 namespace jaxnorm::gpu {
 
+// Clang takes std::array's own deduction guide for host code.
+template <typename First, typename... Rest>
+JAXNORM_DEVICE std::array<First, 1 + sizeof...(Rest)> array_of(First first, Rest... rest) {
+  return {first, rest...};
+}
+
 template <typename Op>
 class Slab {
   using Rows = SlabRows<typename Op::Types, Op::kVector, Op::kStreams, Op::kLean>;

@@ -216,7 +216,8 @@ class SlabRows {
         Slot* slot = in_stream(first_slot, stream);
         const T* source = buffer.as<T>() + offset;
         // Single elements are plain loads, which overlap only if they are unrolled.
-#pragma unroll(kVector == 1 ? 4 : 2)
+        constexpr int kTogether = kVector == 1 ? 4 : 2;
+#pragma unroll kTogether
         for (int row = 0; row < rows;
              ++row, slot += launch_.plan.threads, source += launch_.walk_stride) {
           if constexpr (kVector == 1) {

@@ -51,13 +51,13 @@ struct ColumnNormBackwardOp {
     ChannelLine<Real> channel;
     const auto numbers = slab.spread([&] {
       channel = {in, operands};
-      return std::array{channel.mean, channel.rstd, channel.scale, channel.bias};
+      return array_of(channel.mean, channel.rstd, channel.scale, channel.bias);
     });
     const auto spread_line = [&](Summary sums) {
       return slab.spread([&] {
         const NormGradientLine<Real> line = problem.line_of<!kLean>(
             slab.outer(), slab.group(), channel, sums, slab.group_count().reciprocal);
-        return std::array{line.slope, line.shift};
+        return array_of(line.slope, line.shift);
       });
     };
 

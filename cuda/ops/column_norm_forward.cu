@@ -41,7 +41,7 @@ struct ColumnNormForwardOp {
     const auto numbers = slab.spread([&] {
       if (!given) operands.set_stats(moments, problem.epsilon);
       const ChannelLine<Real> line(in, operands);
-      return std::array{line.mean, line.rstd * line.scale, line.bias};
+      return array_of(line.mean, line.rstd * line.scale, line.bias);
     });
     Activations<Math<Real>>::with(in.activation, [&](auto function) {
       slab.for_rows([&](auto row) {
@@ -86,7 +86,7 @@ struct ColumnNormForwardOp {
       if (whole && attempt == 0) {
         add_up([](Real x, int) { return x; });
       } else {
-        const auto numbers = slab.spread([&] { return std::array{search.shrink, -search.pivot}; });
+        const auto numbers = slab.spread([&] { return array_of(search.shrink, -search.pivot); });
         add_up([&](Real x, int e) { return fma(x, numbers[0][e], numbers[1][e]); });
       }
       PowerSums<Real> sums = slab.pool(each);

@@ -21,9 +21,8 @@ struct InnerSoftmaxBackwardOp {
   JAXNORM_DEVICE void operator()(Slab& slab) const {
     const Real scale = problem.scale;
     const auto saved = slab.spread([&] {
-      return std::array{
-          problem.maximum.real_at<Real>(slab.outer(), slab.channel()),
-          problem.log_sum.real_at<Real>(slab.outer(), slab.channel()) * -kLog2E<Real>};
+      return array_of(problem.maximum.real_at<Real>(slab.outer(), slab.channel()),
+                      problem.log_sum.real_at<Real>(slab.outer(), slab.channel()) * -kLog2E<Real>);
     });
     const auto probabilities = [&](auto row) {
       auto p = row.read(kInput);
@@ -51,7 +50,7 @@ struct InnerSoftmaxBackwardOp {
     Summary sum;
     if (!slab.summarize(problem, sum, of_part)) return;
 
-    const auto total = slab.spread([&] { return std::array{sum.value}; })[0];
+    const auto total = slab.spread([&] { return array_of(sum.value); })[0];
     slab.for_rows([&](auto row) {
       const auto p = probabilities(row);
       auto d = row.read(kDy);

@@ -40,7 +40,7 @@ struct InnerSoftmaxForwardOp {
     if (!slab.summarize(problem, exps, of_part) || !problem.y) return;
 
     const auto numbers = slab.spread(
-        [&] { return std::array{exps.maximum, problem.log ? exps.log_sum() : 1 / exps.sum}; });
+        [&] { return array_of(exps.maximum, problem.log ? exps.log_sum() : 1 / exps.sum); });
     slab.for_rows([&](auto row) {
       auto z = row.read(kX);
       unrolled<kVector>([&](int e) { z[e] = rounded_product(z[e], scale); });

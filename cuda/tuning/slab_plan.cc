@@ -23,8 +23,8 @@ constexpr SlabTuning kStreamedTuning{.threads = 256, .row_bytes = 256, .block_by
 constexpr int kMostResidentBytes = 88 << 10;  // Two such blocks still fit a multiprocessor.
 // A pass that waits for no other block does best in short blocks, which go through memory in order.
 constexpr SlabTuning kAppliedTuning{.threads = 256, .row_bytes = 256, .block_bytes = 0};
-constexpr int kAppliedVectors = 12;  // For each thread, over all streams.
-constexpr int kStreamedRows = 256;   // At most, for each thread.
+constexpr int kAppliedRows = 10, kAppliedVectors = 20;  // At most, for each thread.
+constexpr int kStreamedRows = 256;                      // At most, for each thread.
 constexpr int kChunkRows = 4;
 constexpr int kSectorBytes = 32, kLineBytes = 128;
 constexpr int kMostColumns = 512;  // Of interleaved channels.
@@ -101,7 +101,8 @@ class Planner {
   // For a pass that only applies what is known. A block asks for all its rows at once.
   SlabPlan applied() const {
     SlabPlan plan = shaped(choose_channels(aligned_));
-    const int rows = overridden(Override::applied_rows, kAppliedVectors / work_.streams);
+    const int rows =
+        overridden(Override::applied_rows, std::min(kAppliedRows, kAppliedVectors / work_.streams));
     const int room = std::min(limits_.shared_bytes_per_block, kMostResidentBytes);
     plan.resident = true;
     for (int wanted = rows; wanted >= 1; wanted /= 2) {
@@ -239,8 +240,7 @@ bool allows_vectors(const ColumnLayout& layout, int vector) {
 }
 
 SlabPlan plan_slabs(const SlabWork& work, const DeviceLimits& limits) {
-  const bool suits_short_blocks = work.streams == 1 || overridden(Override::applied_rows, 0);
-  if (!work.summarizes && suits_short_blocks && !is_planar(work.layout))
+  if (!work.summarizes && !is_planar(work.layout))
     return Planner(work, limits, kAppliedTuning).applied();
   std::optional<SlabPlan> held;
   if (work.rereads) held = Planner(work, limits, kResidentTuning).resident();

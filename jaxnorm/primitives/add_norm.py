@@ -38,7 +38,14 @@ class _Backward(Kernel):
 
 
 def _declare(name: str) -> Operation:
-    forward = Signature(name, f"jaxnorm_{name}_forward_v1", _ROLES, add_norm_forward, _attributes)
+    forward = Signature(
+        name,
+        f"jaxnorm_{name}_forward_v1",
+        _ROLES,
+        add_norm_forward,
+        _attributes,
+        why_xla_wins=lambda call, x: norm.why_xla_wins(call.options.norm, call, x),
+    )
     backward = Signature(
         f"{name}_backward",
         f"jaxnorm_{name}_backward_v1",

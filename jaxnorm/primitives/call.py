@@ -83,6 +83,8 @@ class Signature:
     # may put `rows`' collectives around any `launch(call, operands)` on the device's own part.
     across_shards: Callable[..., Arrays] | None = None
     overwrites: str | None = None  # A result that may take the first operand's buffer.
+    # From a call and its first operand's type: why XLA is faster on NVIDIA's GPUs, if it is.
+    why_xla_wins: Callable[[Call, Any], str] = lambda call, first: ""
 
     def evaluate(self, call: Call, rows: Rows, operands: Arrays) -> Arrays:
         """The call's results, by the definition."""

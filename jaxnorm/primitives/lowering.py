@@ -77,6 +77,9 @@ def _why_plain(signature: Signature, platform: str, ctx: Context, call: Call) ->
         return 'implementation="xla"'
     if 0 in shape:  # No error under "native": no kernel has anything to do.
         return "the array is empty"
+    may_choose = call.implementation is None and platform == "cuda"
+    if may_choose and (reason := signature.why_xla_wins(call, ctx.avals_in[0])):
+        return reason
     missing = _native.why_no_kernels(platform)
     reason = (
         missing

@@ -1,8 +1,10 @@
 """Layer norm and RMS norm."""
 
+import math
 from collections.abc import Collection
 from typing import Any
 
+import jax
 import numpy as np
 
 from ..reference import norm
@@ -11,6 +13,8 @@ from ..reference.quantize import ROUNDINGS
 from .call import Arrays, Call, ColumnTarget, Role, Signature, with_derivatives
 from .differentiation import Operation
 from .kernel import Kernel
+
+_DECODE_ROWS, _DECODE_WIDTHS = 64, range(1024, 8193)
 
 ROLES = {
     **dict.fromkeys(("x", "y", "quantized"), Role.FULL),
@@ -40,6 +44,22 @@ def kept_besides_input(options: norm.NormOptions, operands: Collection[str]) -> 
     return [*statistics, *(name for name in parameters if name in operands)]
 
 
+def why_xla_wins(options: norm.NormOptions, call: Call, x: Any) -> str:
+    """A CUDA graph takes a microsecond longer over a custom call than over a kernel of XLA's own.
+
+    That decides where plain JAX needs only one kernel too. benchmarks/steps.py measures it.
+    """
+    plain = not (options.centered or options.activation or options.quantize)
+    inference = {slot.name for slot in call.results} <= {"y", "total"}
+    if not (plain and inference and call.axes == (-1,) and "key" not in call.operands):
+        return ""
+    *leading, width = x.shape
+    if any(map(jax.export.is_symbolic_dim, x.shape)) or x.dtype.itemsize != 2:
+        return ""
+    decodes = math.prod(leading) <= _DECODE_ROWS and width in _DECODE_WIDTHS
+    return f"XLA is faster on up to {_DECODE_ROWS} rows" if decodes else ""
+
+
 def _keep(call: Call, operands: Arrays, varying: Collection[str]) -> list[str]:
     return ["x", *kept_besides_input(call.options, operands)]
 
@@ -50,7 +70,13 @@ def _declare(name: str) -> Operation:
             f"jaxnorm_inner_{name}_{direction}_v1", True, lambda call: not call.options.quantize
         )
         return Signature(
-            label, f"jaxnorm_{name}_{direction}_v1", roles, definition, attributes, inner
+            label,
+            f"jaxnorm_{name}_{direction}_v1",
+            roles,
+            definition,
+            attributes,
+            inner,
+            why_xla_wins=lambda call, x: why_xla_wins(call.options, call, x),
         )
 
     forward = signature(name, "forward", ROLES, norm.forward)

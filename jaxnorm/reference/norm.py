@@ -23,37 +23,48 @@ def _ranges(x: Array) -> tuple[float, float]:
     return (2.0**400, 2.0**-500) if x.dtype == jnp.float64 else (2.0**40, 2.0**-75)
 
 
-def _centre(rows: Rows, x: Array) -> tuple[Array, Array, Array, dict[str, Array]]:
-    """The centred values times a factor, their mean square, that factor, and the mean."""
-    constant = lax.stop_gradient(x)
+def _centre(rows: Rows, x: Array, epsilon: float) -> tuple[Array, dict[str, Array]]:
+    constant, (limit, small) = lax.stop_gradient(x), _ranges(x)
     low, high = -rows.max(-constant), rows.max(constant)
     # Any value near the mean will do, but that of a constant row must be exact.
     pivot = jnp.clip(rows.mean(constant * 2.0**-32) * 2.0**32, low, high)
-    limit, small = _ranges(x)
     shrink = jnp.where(high - low > limit, small, jnp.ones_like(high))
     shrunk = x * shrink - pivot * shrink
     offset = rows.mean(shrunk)
     shrunk -= offset
-    mean = pivot + offset / shrink
-    stats = {"mean": mean, "correction": (pivot - mean) + offset / shrink}
-    return shrunk, rows.mean(shrunk * shrunk), shrink, stats
+    mean, var = pivot + offset / shrink, rows.mean(shrunk * shrunk)
+    rstd = lax.rsqrt(var + epsilon * shrink * shrink)
+    return shrunk * rstd, {
+        "mean": mean,
+        "correction": (pivot - mean) + offset / shrink,
+        "var": jnp.where(shrink == 1, var, _grown(var, shrink)),
+        "rstd": rstd * shrink,
+    }
 
 
-def _leave_uncentred(rows: Rows, x: Array) -> tuple[Array, Array, Array, dict[str, Array]]:
-    """Neither sum waits for the other, so XLA reads x for them once."""
+def _rescale(rows: Rows, x: Array, epsilon: float) -> tuple[Array, dict[str, Array]]:
+    """With and without shrinking, side by side. XLA makes one GPU kernel of this form."""
     limit, small = _ranges(x)
-    square, shrunk_square = (rows.mean(values * values) for values in (x, x * small))
-    is_large = square > limit * limit
-    shrink = jnp.where(is_large, small, jnp.ones_like(square))
-    return x * shrink, jnp.where(is_large, shrunk_square, square), shrink, {}
+    shrunk = x * small
+    var, shrunk_var = rows.mean(x * x), rows.mean(shrunk * shrunk)
+    is_large = var > limit * limit
+    rstd = lax.rsqrt(var + epsilon)
+    shrunk_rstd = lax.rsqrt(jnp.where(is_large, shrunk_var, 1) + epsilon * small * small)
+    return jnp.where(is_large, shrunk * shrunk_rstd, x * rstd), {
+        "var": jnp.where(
+            is_large, _grown(shrunk_var, jnp.where(is_large, small, jnp.ones_like(var))), var
+        ),
+        "rstd": jnp.where(is_large, shrunk_rstd * small, rstd),
+    }
+
+
+def _grown(var: Array, shrink: Array) -> Array:
+    """XLA would turn two divisions into one by shrink², which underflows."""
+    return var * (1 / shrink) / shrink
 
 
 def standardize(rows: Rows, x: Array, options: NormOptions) -> tuple[Array, dict[str, Array]]:
-    shrunk, var, shrink, stats = (_centre if options.centered else _leave_uncentred)(rows, x)
-    rstd = lax.rsqrt(var + options.epsilon * shrink * shrink)
-    # XLA would turn two divisions into one by shrink², which underflows.
-    var = jnp.where(shrink == 1, var, var * (1 / shrink) / shrink)
-    return shrunk * rstd, {**stats, "var": var, "rstd": rstd * shrink}
+    return (_centre if options.centered else _rescale)(rows, x, options.epsilon)
 
 
 def _scaled(array: Array, options: NormOptions, scale: Array | None) -> Array:
