@@ -10,6 +10,12 @@ include_directories(${PROJECT_SOURCE_DIR})
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra>")
 
 option(JAXNORM_DRIVERS "Build the programs of tests/native in place of the Python modules" OFF)
+set(JAXNORM_SANITIZE "" CACHE STRING "Sanitizers for those programs, as -fsanitize takes them")
+if(JAXNORM_SANITIZE)
+  add_compile_options(-fsanitize=${JAXNORM_SANITIZE} -fno-sanitize-recover=all -g1)
+  add_link_options(-fsanitize=${JAXNORM_SANITIZE})
+endif()
+
 if(JAXNORM_DRIVERS)
   find_package(Python 3.11 REQUIRED COMPONENTS Interpreter)
 else()

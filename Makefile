@@ -2,19 +2,23 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+# A requirement for pip, such as jax==0.10.2. The default is the newest that suits the machine.
+JAX ?= $$($(BIN)/python tools/cuda_setup.py --jax)
 
 NATIVE := $(shell find common cpu cuda tests -name '*.h' -o -name '*.cc' -o -name '*.cu' -o -name '*.cuh')
-BUILD_FILES := pyproject.toml $(wildcard CMakeLists.txt */CMakeLists.txt tools/*.*)
+BUILD_FILES := pyproject.toml $(wildcard CMakeLists.txt */CMakeLists.txt tools/*.cmake tools/*.py)
 # The checkout's Python runs on the installed kernels, so editing it builds nothing.
 export PYTHONPATH := $(CURDIR)
 
-.PHONY: demo test benchmark docs lint format clean
+PYTEST := $(BIN)/python -m pytest -n auto --maxprocesses 12
+
+.PHONY: demo test benchmark docs lint format wheel clean
 
 demo: $(VENV)/.installed
 	$(BIN)/python examples/demo.py
 
 test: $(VENV)/.installed
-	$(BIN)/python -m pytest -n auto --maxprocesses 12 $(ARGS)
+	$(PYTEST) $(ARGS)
 
 benchmark: $(VENV)/.installed
 	$(BIN)/python -m benchmarks $(ARGS)
@@ -22,19 +26,29 @@ benchmark: $(VENV)/.installed
 docs: $(VENV)/.docs
 	$(BIN)/mkdocs build --strict
 
-lint: $(VENV)/.installed $(VENV)/.linters
+lint: $(VENV)/.installed $(VENV)/.lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/clang-format --dry-run --Werror $(NATIVE)
 
-format: $(VENV)/.linters
+format: $(VENV)/.lint
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
 	$(BIN)/clang-format -i $(NATIVE)
 
+# Into dist/: the source distribution, and from it a wheel for every NVIDIA generation.
+wheel: $(VENV)/.tools
+	rm -rf dist build/wheel
+	JAXNORM_CUDA=ON CUDAARCHS='75-real;80-real;90-real;100-real;120' \
+	  $(BIN)/python -m build --outdir build/wheel
+	PATH=$(abspath $(BIN)):$$PATH auditwheel repair --wheel-dir dist build/wheel/*.whl
+	mv build/wheel/*.tar.gz dist/
+
 clean:
-	rm -rf $(VENV) build benchmark-results site
+	rm -rf $(VENV) build dist benchmark-results site
+
+include tools/native.mk
 
 $(VENV)/.created:
 	$(PYTHON) -m venv $(VENV)
@@ -43,13 +57,10 @@ $(VENV)/.created:
 
 $(VENV)/.installed: $(VENV)/.created $(NATIVE) $(BUILD_FILES)
 	@echo "Building jaxnorm. The first time takes a few minutes."
-	$(BIN)/pip install --quiet --group test . "$$($(BIN)/python tools/cuda_setup.py --jax)"
+	$(BIN)/pip install --quiet --group test . "$(JAX)"
 	@touch $@
 
-$(VENV)/.linters: $(VENV)/.created pyproject.toml
-	$(BIN)/pip install --quiet --group lint
-	@touch $@
-
-$(VENV)/.docs: $(VENV)/.created pyproject.toml
-	$(BIN)/pip install --quiet --group docs
+# Each is a dependency group of pyproject.toml.
+$(addprefix $(VENV)/., docs lint tools): $(VENV)/.%: $(VENV)/.created pyproject.toml
+	$(BIN)/pip install --quiet --group $*
 	@touch $@

@@ -4,11 +4,14 @@ add_library(jaxnorm_cpu OBJECT core/isa.cc core/threads.cc engine/column_job.cc 
 list(TRANSFORM operations REPLACE "(.+)" "ops/\\1.cc" OUTPUT_VARIABLE vector_sources)
 list(APPEND vector_sources core/convert.cc core/random.cc)
 
+# With a sanitizer's checks in them, the kernels take many times as long to optimise fully.
+set(optimisation $<IF:$<BOOL:${JAXNORM_SANITIZE}>,-O1,-O2>)
+
 # The kernels, compiled for one instruction set. core/isa.cc checks for the same extensions.
 function(add_build isa)
   add_library(jaxnorm_${isa} OBJECT ${vector_sources})
   target_compile_definitions(jaxnorm_${isa} PRIVATE JAXNORM_ISA=${isa})
-  target_compile_options(jaxnorm_${isa} PRIVATE -O2 -fno-math-errno -ffp-contract=fast ${ARGN})
+  target_compile_options(jaxnorm_${isa} PRIVATE ${optimisation} -fno-math-errno -ffp-contract=fast ${ARGN})
   target_sources(jaxnorm_cpu INTERFACE $<TARGET_OBJECTS:jaxnorm_${isa}>)
 endfunction()
 

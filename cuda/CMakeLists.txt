@@ -1,5 +1,5 @@
 list(TRANSFORM operations REPLACE "(.+)" "ops/\\1.cu" OUTPUT_VARIABLE device_sources)
-list(APPEND device_sources engine/sum_parts.cu)
+list(APPEND device_sources ops/row_moments.cu engine/sum_parts.cu)
 
 # The kernels and their launches for one vendor, and the module that hands them to Python.
 function(add_gpu_backend name language runtime)

@@ -13,9 +13,12 @@ from . import _arguments as check
 from .primitives.call import Arrays, Slot
 from .quantize import Quantize, Quantized, options_of, scale_of
 from .reference.norm import NormOptions
-from .reference.quantize import QuantizeOptions, quantize
+from .reference.quantize import QuantizeOptions
+from .reference.quantize import quantize as plain_quantize
 from .reference.rows import Rows, arithmetic_type
 from .stats import Stats
+
+Finish = Callable[[Array, ArrayLike], Any]
 
 
 class Affine(NamedTuple):
@@ -109,25 +112,26 @@ def refuse_derivatives_if(quantizes: QuantizeOptions | None, arrays: Any) -> Any
 
 
 def prepare(
-    centered: bool,
     scale: ArrayLike | None,
     bias: ArrayLike | None,
+    *,
+    centered: bool,
     axis: check.Axis,
     epsilon: float,
     scale_offset: float,
     activation: check.Activation,
     dtype: DTypeLike | None,
-    quantization: Quantize | None,
+    quantize: Quantize | None,
     return_stats: bool,
     implementation: check.Implementation,
-) -> tuple[Settings, Affine, Callable[[Any, ArrayLike], Any] | None]:
+) -> tuple[Settings, Affine, Finish | None]:
     """Runs before `jit`. The last result finishes `(y, x)` if the kernel cannot.
 
     An activation of the user's own stays outside `jit`, where each new function would be compiled.
     """
     fused, unfused = check.split_activation(activation)
-    quantizes = None if quantization is None else options_of(quantization)
-    given_scale = None if quantization is None else scale_of(quantization)
+    quantizes = None if quantize is None else options_of(quantize)
+    given_scale = None if quantize is None else scale_of(quantize)
     if quantizes and dtype is not None:
         raise ValueError(f"dtype={dtype!r} cannot go with quantize=, which sets the result's type")
     options = NormOptions(
@@ -153,7 +157,7 @@ def prepare(
         if not quantizes:
             return y.astype(settings.dtype or check.floats("x", x).dtype)
         given = None if given_scale is None else _given_scale(given_scale, y.ndim)
-        results = quantize(
+        results = plain_quantize(
             Rows(y.shape, settings.axes_of(y)), quantizes, *_refuse_derivatives((y, given))
         )
         return _quantized(results, given_scale)

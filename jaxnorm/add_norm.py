@@ -11,7 +11,7 @@ from jax.typing import ArrayLike, DTypeLike
 from . import _arguments as check
 from ._arguments import Activation, Axis, Implementation
 from ._masking import Masking, Randomness, split_masking
-from ._row_norm import Affine, Settings, prepare, refuse_derivatives_if
+from ._row_norm import Affine, Finish, Settings, prepare, refuse_derivatives_if
 from .dropout import bind_dropout
 from .norm import bind_norm
 from .primitives import add_norm as primitives
@@ -62,17 +62,17 @@ def add_layer_norm(
         ([-1.0, 1.0], [1.0, 3.0])
     """
     norm = prepare(
-        True,
         scale,
         bias,
-        axis,
-        epsilon,
-        scale_offset,
-        activation,
-        dtype,
-        quantize,
-        return_stats,
-        implementation,
+        centered=True,
+        axis=axis,
+        epsilon=epsilon,
+        scale_offset=scale_offset,
+        activation=activation,
+        dtype=dtype,
+        quantize=quantize,
+        return_stats=return_stats,
+        implementation=implementation,
     )
     masking, randomness = split_masking(rate, key, broadcast_dims, deterministic, upscale)
     return _add_norm(x, residual, x_bias, gate, masking, randomness, *norm)
@@ -108,17 +108,17 @@ def add_rms_norm(
         ([1.0, -1.0], [2.0, -2.0])
     """
     norm = prepare(
-        False,
         scale,
         bias,
-        axis,
-        epsilon,
-        scale_offset,
-        activation,
-        dtype,
-        quantize,
-        return_stats,
-        implementation,
+        centered=False,
+        axis=axis,
+        epsilon=epsilon,
+        scale_offset=scale_offset,
+        activation=activation,
+        dtype=dtype,
+        quantize=quantize,
+        return_stats=return_stats,
+        implementation=implementation,
     )
     masking, randomness = split_masking(rate, key, broadcast_dims, deterministic, upscale)
     return _add_norm(x, residual, x_bias, gate, masking, randomness, *norm)
@@ -133,7 +133,7 @@ def _add_norm(
     randomness: Randomness,
     settings: Settings,
     affine: Affine,
-    finish: Any,
+    finish: Finish | None,
 ) -> Any:
     y, total, stats = _bind(x, residual, x_bias, gate, randomness, affine, masking, settings)
     y = finish(y, x) if finish else y

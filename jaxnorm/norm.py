@@ -8,7 +8,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from . import _arguments as check
 from ._arguments import Activation, Axis, Implementation
-from ._row_norm import Affine, Settings, prepare, refuse_derivatives_if
+from ._row_norm import Affine, Finish, Settings, prepare, refuse_derivatives_if
 from .primitives import norm as primitives
 from .primitives.call import Call
 from .quantize import Quantize
@@ -57,22 +57,20 @@ def layer_norm(
         >>> jaxnorm.layer_norm(jnp.array([1.0, 3.0]), epsilon=0.0).tolist()
         [-1.0, 1.0]
     """
-    return _norm(
-        x,
-        *prepare(
-            True,
-            scale,
-            bias,
-            axis,
-            epsilon,
-            scale_offset,
-            activation,
-            dtype,
-            quantize,
-            return_stats,
-            implementation,
-        ),
+    norm = prepare(
+        scale,
+        bias,
+        centered=True,
+        axis=axis,
+        epsilon=epsilon,
+        scale_offset=scale_offset,
+        activation=activation,
+        dtype=dtype,
+        quantize=quantize,
+        return_stats=return_stats,
+        implementation=implementation,
     )
+    return _norm(x, *norm)
 
 
 def rms_norm(
@@ -98,25 +96,23 @@ def rms_norm(
         >>> jaxnorm.rms_norm(jnp.array([2.0, -2.0]), jnp.array([3.0, 4.0]), epsilon=0.0).tolist()
         [3.0, -4.0]
     """
-    return _norm(
-        x,
-        *prepare(
-            False,
-            scale,
-            bias,
-            axis,
-            epsilon,
-            scale_offset,
-            activation,
-            dtype,
-            quantize,
-            return_stats,
-            implementation,
-        ),
+    norm = prepare(
+        scale,
+        bias,
+        centered=False,
+        axis=axis,
+        epsilon=epsilon,
+        scale_offset=scale_offset,
+        activation=activation,
+        dtype=dtype,
+        quantize=quantize,
+        return_stats=return_stats,
+        implementation=implementation,
     )
+    return _norm(x, *norm)
 
 
-def _norm(x: ArrayLike, settings: Settings, affine: Affine, finish: Any) -> Any:
+def _norm(x: ArrayLike, settings: Settings, affine: Affine, finish: Finish | None) -> Any:
     y, stats = bind_norm(x, affine, settings)
     y = finish(y, x) if finish else y
     return (y, stats) if settings.return_stats else y

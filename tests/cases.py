@@ -240,6 +240,24 @@ CASES = [
     ),
 ]
 
+# The targets that no case above calls.
+INNER_CASES = [
+    Case(
+        "inner_rms_norm",
+        lambda x, scale, **k: (jaxnorm.rms_norm(x, scale, axis=1, epsilon=0.1, **k),),
+        lambda x, scale: (x / jnp.sqrt((x**2).mean(1)[:, None] + 0.1) * scale[None, :, None],),
+        ("btw", "t"),
+        "t",
+    ),
+    Case(
+        "inner_log_softmax",
+        lambda x, **k: (jaxnorm.log_softmax(x, 1, **k),),
+        lambda x: (jax.nn.log_softmax(x, 1),),
+        ("btw",),
+        "t",
+    ),
+]
+
 # One case for each way of binding kernels, where a test of every case would take too long.
 FAMILIES = [
     case

@@ -78,7 +78,7 @@ class Problem:
     options: dict = dataclasses.field(default_factory=dict)
 
     @classmethod
-    def draw(cls, shape, dtype=F32, scale=(), bias=(), parameter_type=None, **options):
+    def draw(cls, shape, dtype=F32, /, scale=(), bias=(), parameter_type=None, **options):
         """A parameter's shape is the last axis by default, and None leaves it out."""
 
         def parameter(own, seed, mean):

@@ -1,6 +1,7 @@
 """Every operation under every kind of plan. With `--driver`, this is what the sanitizers watch."""
 
 import dataclasses
+import platform
 from functools import partial
 
 import jax
@@ -65,8 +66,8 @@ def under(request, kernels):
     def run(backend, plans, check, *problems):
         replaying = Replaying(backend.name, backend.device, backend.library)
         if backend.name == "cpu":  # Other tests take the library's own builds.
-            builds = len(kernels.library.supported_isas) if "qemu" not in (command or "qemu") else 0
-            plans = [{"isa": build} for build in range(builds)] or [{}]
+            is_x86_driver = command and "qemu" not in command and platform.machine() == "x86_64"
+            plans = [{"isa": build} for build in range(3)] if is_x86_driver else [{}]
         for plan in plans:
             if plan or backend.name != "cpu":
                 backend.library.override(**plan)
@@ -166,7 +167,7 @@ def test_cross_entropy(under, dtype):
 
 @every_type
 def test_moments(under, dtype):
-    problems = [((37, 5), -1), ((3, 50257), -1), ((3001, 24), 0), ((5, 3, 301), (0, 2))]
+    problems = [*((shape, -1) for shape in ROWS), ((3001, 24), 0), ((5, 3, 301), (0, 2))]
     under(COLUMN_PLANS, check_moments, *((normal(s, dtype, mean=3), axes) for s, axes in problems))
 
 
@@ -208,3 +209,20 @@ def test_inner_axes(under, name, dtype):
         under(
             COLUMN_PLANS, check_softmax, name, *(Attention.draw(s, dtype, axis=1) for s in shapes)
         )
+
+
+@each("dtype", [BF16, F32])
+def test_rows_that_the_cpu_splits_or_streams(under, dtype):
+    shapes = [(1025, 4099), (2, 140001), (9000, 3)]
+    under(CARDS[:1], check_norms, "layer_norm", *(Problem.draw(shape, dtype) for shape in shapes))
+
+
+@each("dtype", [BF16, F32])
+def test_columns_that_the_cpu_splits_or_streams(under, dtype):
+    under(
+        CARDS[:1],
+        check_channels,
+        Images.draw("batch_norm", (11, 64, 63, 100), dtype),
+        Images.draw("group_norm", (1, 6, 199, 201), dtype, num_groups=2, channel_axis=1),
+        Images.draw("group_norm", (1, 90, 91, 24), dtype, num_groups=3),
+    )

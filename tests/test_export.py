@@ -12,6 +12,7 @@ from harness import F32, assert_same_bits, assert_trees_close, each, normal, run
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 from meshes import AUTO, EXPLICIT, Program, both_kinds, make_mesh, put
+from store_exports import any_batch
 
 import jaxnorm
 from jaxnorm import _native
@@ -27,12 +28,6 @@ def export(function, *args, platforms=("cpu",)):
 
 def reloaded(exported, vjp_order=1):
     return jax.export.deserialize(exported.serialize(vjp_order))
-
-
-def any_batch(case, multiple=1):
-    (batch,) = jax.export.symbolic_shape(f"{multiple} * b")
-    sizes = {"b": batch, "t": 4, "w": 10, "1": 1}
-    return [jax.ShapeDtypeStruct([sizes[axis] for axis in axes], F32) for axes in case.layouts]
 
 
 def test_a_fresh_process_runs_any_batch_and_its_gradient(tmp_path):

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from cases import CASES, value_and_gradients
+from cases import CASES, INNER_CASES, value_and_gradients
 from harness import F32, each
 
 
@@ -77,7 +77,12 @@ def spoilt(call):
         yield call.with_attribute(name, np.int64(5))
 
 
-@each("case", CASES)
+def test_the_cases_call_every_target(kernels):
+    calls = (call for case in CASES + INNER_CASES for call in raw_calls(kernels, case))
+    assert {call.target for call in calls} == set(kernels.library.handlers)
+
+
+@each("case", CASES + INNER_CASES)
 def test_wrong_buffers_and_attributes(kernels, case):
     calls = raw_calls(kernels, case)
     assert calls

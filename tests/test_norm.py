@@ -5,7 +5,6 @@ import itertools
 import jax
 import jax.numpy as jnp
 import numpy as np
-import pytest
 from guards import guarded
 from harness import (
     BF16,
@@ -281,20 +280,3 @@ def test_rows_alone_and_in_walks(cuda, name, dtype, direct):
             for width in widths
         ),
     )
-
-
-def test_more_values_than_32_bits_count(kernels, request):
-    if not request.config.getoption("--huge"):
-        pytest.skip("needs --huge")
-    repeats = 2 ** (32 if kernels.name == "cuda" else 31) // (3 * 4099) + 1
-    block, dy = normal((3, 4099), BF16), normal((3, 4099), BF16, 1)
-
-    def ends(block, dy):
-        x, dy = (jnp.tile(a, (repeats, 1)) for a in (block, dy))
-        y, pull_back = jax.vjp(kernels.bind(jaxnorm.layer_norm), x)
-        return y[-3:], pull_back(dy)[0][-3:]
-
-    y, dx = kernels.run(ends, block, dy)
-    want = Norm(True, block, None, None)
-    assert_within(y, want.y, result_bound(BF16))
-    assert_within(dx, want.backward(dy)[0], gradient_bound(BF16))

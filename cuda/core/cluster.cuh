@@ -52,7 +52,7 @@ class ClusterMail {
           address_of(&storage_.arrived[threadIdx.x])));
       asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
     }
-    __syncthreads();
+    sync_block();
     asm volatile("barrier.cluster.arrive.relaxed.aligned; barrier.cluster.wait.aligned;" ::
                      : "memory");
 #endif

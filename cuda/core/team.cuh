@@ -31,7 +31,7 @@ JAXNORM_DEVICE T merge_threads(T value, int threads) {
   T* const of_warp = reinterpret_cast<T*>(storage) + threadIdx.x / kWarpSize;
   const int lane = threadIdx.x % kWarpSize, warps = threads / kWarpSize;
   if (lane == 0) *of_warp = value;
-  __syncthreads();
+  sync_block();
   return threadIdx.x % threads < kWarpSize ? merge_lanes(of_warp[lane % warps], warps) : value;
 }
 
@@ -106,7 +106,7 @@ class Team {
   JAXNORM_DEVICE Four exchange(Real value) {
     side_ ^= kSide;
     if (threadIdx.x % kWarpSize < 2) post_[side_] = value;
-    __syncthreads();
+    sync_block();
     return *reinterpret_cast<const Four*>(gather_ + side_);
   }
 

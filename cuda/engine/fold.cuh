@@ -5,10 +5,11 @@
 //
 // An operation is a struct with
 //   Types, Real, Summary
-//   add(summary, values, inside)   takes more values; a bit of `inside` is 0 outside the row
-//   finish(row, summary)           called by one thread
+//   add(summary, values, inside)   takes more values; those without a bit in `inside` are not the
+//   row's finish(row, summary)           called by one thread
 #pragma once
 
+#include "cuda/core/copies.cuh"
 #include "cuda/core/device.h"
 #include "cuda/core/pack.cuh"
 #include "cuda/core/team.cuh"
@@ -37,19 +38,25 @@ class Batches {
     uint32_t inside;
   };
 
-  JAXNORM_DEVICE Batches(const T* start, int begin, int end, int team)
+  // The array ends `left` elements after `start`.
+  JAXNORM_DEVICE Batches(const T* start, int begin, int end, int64_t left, const FoldPlan& plan)
       : start_(start),
         begin_(begin),
         end_(end),
-        stride_(team * kPackSize),
-        column_(threadIdx.x % team * kPackSize),
-        whole_end_(reinterpret_cast<uintptr_t>(start) % sizeof(uint4) == 0 ? end : 0) {}
+        stride_(plan.team * kPackSize),
+        column_((threadIdx.x & (plan.team - 1)) * kPackSize),
+        readable_(reinterpret_cast<uintptr_t>(start) % sizeof(uint4) == 0
+                      ? lesser<int64_t>(left, end + kPackSize)
+                      : 0),
+        lead_(column_ == 0 ? plan.batches_ahead * kPacks * stride_ : 0) {
+    if (lead_ > 0) ask_for(0, lead_);
+  }
 
   JAXNORM_DEVICE Batch next() {
     Batch batch;
-    if (__builtin_expect(
-            column_ >= begin_ && column_ + (kPacks - 1) * stride_ + kPackSize <= whole_end_,
-            true)) {
+    if (lead_ > 0) ask_for(column_ + lead_, kPacks * stride_);
+    const int batch_end = column_ + (kPacks - 1) * stride_ + kPackSize;
+    if (__builtin_expect(column_ >= begin_ && batch_end <= lesser(end_, readable_), true)) {
       unrolled<kPacks>(
           [&](int p) { batch.packs[p] = Pack<T>::load(start_ + column_ + p * stride_); });
       batch.inside = Values<T, kPacks>::kEveryElement;
@@ -64,14 +71,19 @@ class Batches {
   }
 
  private:
+  JAXNORM_DEVICE void ask_for(int column, int count) const {
+    count = lesser(count, (lesser(end_, readable_) & -kPackSize) - column);
+    if (count > 0) prefetch_run(start_ + column, count * sizeof(T));
+  }
+
   JAXNORM_DEVICE uint32_t load_edge(int column, Pack<T>& pack) const {
     if (column >= end_) return 0;
-    if (column >= begin_ && column + kPackSize <= whole_end_) {
-      pack = Pack<T>::load(start_ + column);
-      return 0xff;
-    }
     const uint32_t inside = pack_bits(column - begin_, end_ - begin_);
-    pack = Pack<T>::load_part(inside, start_ + column);
+    if (__builtin_expect(column + kPackSize <= readable_, true)) {
+      pack = Pack<T>::load(start_ + column);
+    } else {
+      rarely(true, [&] { pack = Pack<T>::load_part(inside, start_ + column); });
+    }
     return inside;
   }
 
@@ -80,7 +92,8 @@ class Batches {
   int end_;
   int stride_;
   int column_;
-  int whole_end_;
+  int readable_;  // Where whole packs end.
+  int lead_;      // How far ahead this thread asks L2 for the team's batches.
 };
 
 template <typename Op>
@@ -99,7 +112,8 @@ jaxnorm_fold(JAXNORM_ARGUMENT FoldArguments<Op> arguments) {
       const int64_t offset = row * arguments.width;
       const int64_t first = int64_t{chunk} * chunk_width - offset % kPackSize;
       Batches<T> batches(arguments.x.template as<T>() + offset + first, greater<int64_t>(-first, 0),
-                         lesser<int64_t>(arguments.width - first, chunk_width), plan.team);
+                         lesser<int64_t>(arguments.width - first, chunk_width),
+                         arguments.rows * arguments.width - offset - first, plan);
       for (auto batch = batches.next(); batch.inside;) {
         Values<typename Op::Real, Batches<T>::kPacks> values;
         unrolled<Batches<T>::kPacks>([&](int p) { batch.packs[p].widen_to(values.pack(p)); });
@@ -110,7 +124,7 @@ jaxnorm_fold(JAXNORM_ARGUMENT FoldArguments<Op> arguments) {
     });
   }
   summary = merge_threads(summary, plan.team);
-  if (threadIdx.x % plan.team != 0 || row >= arguments.rows) return;
+  if ((threadIdx.x & (plan.team - 1)) != 0 || row >= arguments.rows) return;
   if (chunks > 1) {
     arguments.of_chunks[blockIdx.x] = summary;
   } else {

@@ -45,7 +45,7 @@ class RowSums {
   JAXNORM_DEVICE void finish() const {
     if constexpr (kResident) {
       const SlabPlan& plan = launch_.plan;
-      __syncthreads();
+      sync_block();
 #pragma unroll 1
       for (int row = threadIdx.x; row < place_.rows; row += plan.threads) {
         const uint4* terms = slots_ + row / launch_.by_row_lanes * plan.threads +

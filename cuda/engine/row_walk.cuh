@@ -187,9 +187,9 @@ class RowWalk {
       return reinterpret_cast<Real*>(shared_)[at ^ (at / 32 % kPackSize)];  // Spreads the banks.
     };
     wait_for_copies<0>();
-    __syncthreads();
+    sync_block();
     tile_.for_columns([&](int i, int column) { cell(team_in_block(), column) = sums[i]; });
-    __syncthreads();
+    sync_block();
     if (!has_group()) return;
     const int first_team = team_in_block() & -plan_.sharers;
     const int threads = plan_.sharers * plan_.tiling.team;

@@ -21,7 +21,7 @@
 namespace jaxnorm::gpu {
 
 // An operation's direct kernels. One without parameters can afford rows that a cluster holds.
-enum class Direct { kNever, kWithParameters, kWithTiles };
+enum class Direct { kNever, kBare, kWithParameters, kWithTiles };
 
 template <typename Plan, typename Op>
 struct RowArguments {
@@ -103,7 +103,7 @@ DirectKernels direct_kernels_of() {
     for_packs<kFewestDirectPacks, Op::kMaxPacks>([&]<int kPacks> {
       kernels.brief[kPacks] = address_of(jaxnorm_direct_rows<Op, kLikeWalk, kPacks, void>);
     });
-  } else {
+  } else if constexpr (kDirect<Op> == Direct::kWithTiles) {
     kernels.cluster = address_of(jaxnorm_direct_rows<Op, DirectForm::kCluster, kMaxPacks, Stored>);
   }
   return kernels;
@@ -125,16 +125,23 @@ RowKernels kernels_of() {
   return kernels;
 }
 
+// False if the job needs a walk, and nothing was launched.
+template <typename Op>
+bool try_direct_rows(const Op& op, const RowJob& job, Stream stream) {
+  if constexpr (Op::Types::kUniform && kDirect<Op> != Direct::kNever) {
+    const RowTiling walked = tiling_of(job, {Op::kMaxPacks, kTiledPacks<Op>});
+    RowArguments<DirectPlan, Op> arguments{{}, op};
+    return run_direct_job(job, walked, direct_kernels_of<Op>(), arguments.plan, &arguments, stream);
+  }
+  return false;
+}
+
 template <typename Op>
 void run_rows(const Op& op, const RowJob& job, Workspace workspace, Stream stream) {
+  if (try_direct_rows(op, job, stream)) return;
   const RowKernels kernels = kernels_of<Op>();
-  const RowTiling tiling = tiling_of(job, kernels);
-  if constexpr (Op::Types::kUniform && kDirect<Op> != Direct::kNever) {
-    RowArguments<DirectPlan, Op> direct{{}, op};
-    if (run_direct_job(job, tiling, direct_kernels_of<Op>(), direct.plan, &direct, stream)) return;
-  }
   RowArguments<WalkPlan, Op> arguments{{}, op};
-  run_row_job(job, tiling, kernels, arguments.plan, &arguments, workspace, stream);
+  run_row_job(job, tiling_of(job, kernels), kernels, arguments.plan, &arguments, workspace, stream);
 }
 
 }  // namespace jaxnorm::gpu

@@ -114,7 +114,7 @@ class Slab {
     Real* const lists = area<Real>(plan_.scratch_offset);
     decltype(numbers()) own_numbers;
     if (has_channel()) own_numbers = numbers();
-    __syncthreads();
+    sync_block();
     if (leads_channel()) {
       const int places = plan_.planar ? kVector : plan_.run;
 #pragma unroll 1
@@ -122,7 +122,7 @@ class Slab {
         unrolled<kCount>([&](int k) { lists[k * plan_.number_pitch + place] = own_numbers[k]; });
       }
     }
-    __syncthreads();
+    sync_block();
     PerColumn<Held, kCount> spread;
     unrolled<kCount>([&](int k) {
       spread[k] =
@@ -137,14 +137,14 @@ class Slab {
     static_assert(sizeof(Terms) <= 2 * sizeof(Real));
     struct alignas(sizeof(Terms)) Aligned : Terms {};
     Aligned* const lists = area<Aligned>(plan_.scratch_offset);
-    __syncthreads();
+    sync_block();
     if (plan_.planar) {
       unrolled<kVector - 1>([&](int e) { terms[0] = merge(terms[0], terms[e + 1]); });
       lists[threadIdx.x] = {terms[0]};
     } else {
       unrolled<kVector>([&](int e) { lists[e * plan_.term_pitch + threadIdx.x] = {terms[e]}; });
     }
-    __syncthreads();
+    sync_block();
     if (!has_channel()) return {};
     const int in_row = launch_.terms_in_row;
     const auto list_of = [&](uint32_t column) {
@@ -179,7 +179,7 @@ class Slab {
     if (launch_.layout.members == 1) return terms;
     Terms* const closed = area<Terms>(plan_.closed_offset);
     if (leads_channel()) closed[own()] = terms;
-    __syncthreads();
+    sync_block();
     return has_channel() ? merge_members(closed + own()) : terms;
   }
 

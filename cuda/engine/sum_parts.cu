@@ -45,7 +45,7 @@ jaxnorm_sum_parts(JAXNORM_ARGUMENT Arguments arguments) {
     sum += batch;
   }
   of_thread[threadIdx.x] = sum;
-  __syncthreads();
+  sync_block();
   if (threadIdx.x >= columns || column >= sums.width) return;
 #pragma unroll 8
   for (int slice = 1; slice < slices; ++slice) sum += of_thread[slice * columns + threadIdx.x];

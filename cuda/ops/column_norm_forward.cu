@@ -1,6 +1,5 @@
 // Group, instance and batch norm, moments, and norms over an inner axis, forward.
 #include "cuda/engine/columns.cuh"
-#include "cuda/engine/fold.cuh"
 #include "cuda/ops/ops.h"
 #include "cuda/ops/row_affine.cuh"
 #include "cuda/ops/variants.cuh"
@@ -96,7 +95,7 @@ struct ColumnNormForwardOp {
         const Count<Real> count = whole ? slab.group_count() : Count<Real>(slab.count());
         settled = search.take(sums, count, in.centered());
       }
-      if (__syncthreads_and(settled)) break;
+      if (all_threads(settled)) break;
     }
     return search.moments;
   }
@@ -119,53 +118,13 @@ using ByChannel = ColumnNormForwardOp<Types, kColumns, kLean, false>;
 template <typename Types, int kColumns, bool kLean>
 using ByRow = ColumnNormForwardOp<Types, kColumns, kLean, true>;
 
-// The moments alone, of groups whose values are neighbours.
-template <typename StoredTypes>
-struct MomentsOp {
-  using Types = StoredTypes;
-  using Real = typename Types::Real;
-  using Summary = Moments<Real>;
-
-  ColumnNormForward problem;
-
-  template <typename Held>
-  JAXNORM_DEVICE void add(Summary& moments, const Held& x, uint32_t inside) const {
-    const auto power_sums = [&](auto term) {
-      PowerSums<Real> chain[2] = {};  // Two chains halve the latency.
-      unrolled<Held::kSize>([&](int i) {
-        const Real value = term(i);
-        chain[i % 2] = {chain[i % 2].values + value, fma(value, value, chain[i % 2].squares)};
-      });
-      return merge(chain[0], chain[1]);
-    };
-    const Summary batch = measure_moments(
-        true, Count<Real>(__popc(inside)), power_sums([&](int i) { return x[i]; }),
-        [&](Real shrink, Real pivot) {
-          return power_sums(
-              [&](int i) { return opaque(inside) >> i & 1 ? fma(x[i], shrink, -pivot) : 0; });
-        },
-        [](bool in_doubt) { return in_doubt; });
-    moments = moments.count == 0 ? batch : merge(moments, batch);
-  }
-
-  JAXNORM_DEVICE void finish(int64_t row, Summary moments) const {
-    problem.close_group(0, row, moments);
-  }
-};
-
 }  // namespace
 
 void run(const ColumnNormForward& norm, Workspace workspace, Stream stream) {
   const ColumnInput& in = norm.in;
   const ColumnLayout& layout = in.layout;
-  if (in.kind == ColumnNorm::kGroups && !norm.y && layout.before == 1) {
-    const auto fold = [&]<typename Types>(Types) {
-      run_fold(MomentsOp<Types>{norm}, in.x, layout.outer * layout.groups,
-               layout.members * layout.after, fold_packs_for(layout.elements(), current_limits()),
-               workspace, stream);
-    };
-    return with_types({in.x}, true, fold, fold);
-  }
+  if (in.kind == ColumnNorm::kGroups && !norm.y && layout.before == 1)
+    return run_row_moments(norm, workspace, stream);
   const Buffer streams[] = {in.x, in.shortcut};
   const ColumnJob job{.layout = layout,
                       .streams = streams,

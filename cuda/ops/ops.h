@@ -23,4 +23,7 @@ void run(const ColumnNormBackward& norm, Workspace workspace, Stream stream);
 void run(const InnerSoftmaxForward& softmax, Workspace workspace, Stream stream);
 void run(const InnerSoftmaxBackward& softmax, Workspace workspace, Stream stream);
 
+// A ColumnNormForward without y, whose groups are rows.
+void run_row_moments(const ColumnNormForward& norm, Workspace workspace, Stream stream);
+
 }  // namespace jaxnorm::gpu
