@@ -6,6 +6,8 @@
 
 #ifdef __HIP__
 #include <hip/hip_runtime.h>  // nvcc includes its own unasked.
+
+#include <cmath>
 #endif
 
 // Shared code is always inlined: a copy compiled for AVX-512 must never become a symbol that the
@@ -26,6 +28,11 @@
 #endif
 
 namespace jaxnorm {
+
+#ifdef __HIP__
+// Clang's pass for the host would otherwise see only their float64 forms.
+using std::abs, std::fma, std::fmax, std::fmin;
+#endif
 
 #ifdef JAXNORM_DEVICE
 // Calls `body(i)` for each i below kCount, unrolled, so that arrays indexed by i stay in registers.

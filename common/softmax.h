@@ -92,14 +92,14 @@ struct CrossEntropyForward {
   Buffer loss;
   Buffer logsumexp;
 
-  // `logit_of(label)` is only called for a label that exists.
-  template <typename Real, typename LogitOf>
-  JAXNORM_INLINE void finish(int64_t row, ClassSums<Real> sums, LogitOf logit_of) const {
+  // `its_logit()` is only called for a label that exists.
+  template <typename Real, typename Logit>
+  JAXNORM_INLINE void finish(int64_t row, ClassSums<Real> sums, int32_t label,
+                             Logit its_logit) const {
     const Real maximum = sums.exps.maximum, log_sum = sums.exps.log_sum();
-    const int32_t label = classes.labels.as<int32_t>()[row];
     Real value = label == classes.ignore_index ? 0 : kNan<Real>;
     if (label != classes.ignore_index && classes.has(label)) {
-      const Real smoothing = classes.smoothing, gap = maximum - logit_of(label);
+      const Real smoothing = classes.smoothing, gap = maximum - its_logit();
       value = log_sum + (smoothing > 0 ? (1 - smoothing) * gap + smoothing * sums.gap : gap);
     }
     const auto store = [row](const Buffer& result, Real number) JAXNORM_INLINE_LAMBDA {

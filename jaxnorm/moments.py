@@ -153,6 +153,6 @@ def _mean_alone(call: Call, x: Array) -> dict[str, Array]:
 
 @_mean_alone.defjvp
 def _mean_jvp(call: Call, primals: tuple[Array], tangents: tuple[Array]) -> Any:
-    return _mean_alone(call, *primals), {
-        "mean": Rows(primals[0].shape, call.axes).mean(widen(*tangents))
-    }
+    dx = widen(*tangents)  # Rows.sum is not linear to JAX, so it cannot be transposed.
+    dmean = dx.sum(call.axes, keepdims=True) / Rows(dx.shape, call.axes).size(dx.dtype)
+    return _mean_alone(call, *primals), {"mean": dmean}

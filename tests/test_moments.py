@@ -142,3 +142,7 @@ def test_the_input_is_read_once_and_the_mean_keeps_nothing(kernels):
         assert "transpose" not in function.lower(x).as_text()
     assert not [shape for shape, _ in residuals(jaxnorm.mean, x) if np.prod(shape) > 1]
     np.testing.assert_allclose(jax.grad(jaxnorm.mean)(x), 1 / x.size, rtol=1e-6)
+
+
+def test_every_cpu_build_adds_in_short_chains(cpu_build):
+    check_moments(cpu_build, *((normal((7, w), BF16, mean=3), -1) for w in (2056, 4096, 20000)))

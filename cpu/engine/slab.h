@@ -38,8 +38,9 @@ union PerChannel {  // Left uninitialised.
 template <typename Real, int kStreams>
 class Slab {
   static constexpr int kMaxNumbers = 6;
-  // A planar channel's numbers and terms repeat with this period: enough to hide an addition.
-  static constexpr int kPlanarColumns = 4 * kLanes<Real>;
+  // A planar channel's numbers and terms repeat with this period, which keeps a tile's chains of
+  // additions as short in the narrowest build as in the widest.
+  static constexpr int kPlanarColumns = 256 / sizeof(Real);
   // Terms move to float64 after about this many additions.
   static constexpr int kLongestChain = 64;
 

@@ -35,9 +35,9 @@ void walk_rows(RowWalk<Real, 1>& walk, const CrossEntropyForward& loss) {
       return ClassSums<Real>{{maximum, both.first}, tile.size * per_class, both.second};
     };
     if (!walk.summarize(sums, of_tile) || !walk.leads_row()) continue;
-    loss.finish(walk.row(), sums, [&](int32_t label) {
-      return *logits_of(label_input({label, walk.row() * width + label, 1}), 1);
-    });
+    const int32_t label = loss.classes.labels.as<int32_t>()[walk.row()];
+    loss.finish(walk.row(), sums, label,
+                [&] { return *logits_of(label_input({label, walk.row() * width + label, 1}), 1); });
   }
 }
 

@@ -16,7 +16,13 @@ bool all_have(std::span<const Parameter> parameters, Dtype dtype) {
   });
 }
 
-void describe_blocks(DirectPlan& plan, const DeviceLimits& limits) {
+int64_t parameter_bytes(const RowJob& job) {
+  int64_t bytes = 0;
+  for (const Parameter& each : job.parameters) bytes += each ? size_of(each.dtype) : 0;
+  return bytes * job.layout.width;
+}
+
+void describe_blocks(DirectPlan& plan, const RowTuning& tuning, const DeviceLimits& limits) {
   const DirectTiling& tiling = plan.tiling;
   plan.rows = plan.layout.rows();
   plan.width = plan.layout.width;
@@ -27,7 +33,7 @@ void describe_blocks(DirectPlan& plan, const DeviceLimits& limits) {
   plan.by_tiles = Divisor(tiling.tiles);
   plan.by_step_stride = Divisor(plan.layout.step_stride);
   plan.by_steps = Divisor(plan.layout.steps);
-  if (plan.last_read || !overridden_flag(Override::bursts, true)) return;
+  if (plan.last_read || !overridden_flag(Override::bursts, tuning.bursts)) return;
   const int burst = tiling.tiles > 1 ? plan.tile_width : plan.teams_in_block * plan.width;
   plan.burst_bytes = burst * sizeof(uint16_t);
   plan.burst_lead = read_ahead_bytes(limits) / sizeof(uint16_t);
@@ -53,19 +59,20 @@ bool run_direct_job(const RowJob& job, const RowTiling& walked, const DirectKern
   const auto tiling =
       fits ? plan_direct(job.layout, walked, kernels.cluster, limits) : std::nullopt;
   if (!tiling) return false;
+  const bool brief = is_brief(job.layout, *tiling, limits);
+  if (!brief && parameter_bytes(job) > kMostDirectParameterBytes) return false;
 
   plan = {};
   plan.layout = job.layout;
   plan.tiling = *tiling;
   plan.last_read = job.last_read;
   std::ranges::copy(job.streams, plan.streams);
-  describe_blocks(plan, limits);
+  describe_blocks(plan, job.tuning, limits);
   const LaunchShape shape{
       .blocks = ceil_div<int64_t>(plan.rows, plan.teams_in_block) * tiling->tiles,
       .threads = tiling->block_threads,
       .cluster_blocks = tiling->tiles};
-  launch(kernel_for(kernels, *tiling, wide, is_brief(job.layout, *tiling, limits)), shape, argument,
-         stream);
+  launch(kernel_for(kernels, *tiling, wide, brief), shape, argument, stream);
   return true;
 }
 

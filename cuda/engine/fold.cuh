@@ -5,11 +5,11 @@
 //
 // An operation is a struct with
 //   Types, Real, Summary
-//   add(summary, values, inside)   takes more values; those without a bit in `inside` are not the
-//   row's finish(row, summary)           called by one thread
+//   add(summary, values, inside)   takes those values whose bit in `inside` is set
+//   look_up(row)                   loads what `finish` needs, while the row is being read
+//   finish(row, summary, found)    called by one thread
 #pragma once
 
-#include "cuda/core/copies.cuh"
 #include "cuda/core/device.h"
 #include "cuda/core/pack.cuh"
 #include "cuda/core/team.cuh"
@@ -39,22 +39,18 @@ class Batches {
   };
 
   // The array ends `left` elements after `start`.
-  JAXNORM_DEVICE Batches(const T* start, int begin, int end, int64_t left, const FoldPlan& plan)
+  JAXNORM_DEVICE Batches(const T* start, int begin, int end, int64_t left, int team)
       : start_(start),
         begin_(begin),
         end_(end),
-        stride_(plan.team * kPackSize),
-        column_((threadIdx.x & (plan.team - 1)) * kPackSize),
+        stride_(team * kPackSize),
+        column_((threadIdx.x & (team - 1)) * kPackSize),
         readable_(reinterpret_cast<uintptr_t>(start) % sizeof(uint4) == 0
                       ? lesser<int64_t>(left, end + kPackSize)
-                      : 0),
-        lead_(column_ == 0 ? plan.batches_ahead * kPacks * stride_ : 0) {
-    if (lead_ > 0) ask_for(0, lead_);
-  }
+                      : 0) {}
 
   JAXNORM_DEVICE Batch next() {
     Batch batch;
-    if (lead_ > 0) ask_for(column_ + lead_, kPacks * stride_);
     const int batch_end = column_ + (kPacks - 1) * stride_ + kPackSize;
     if (__builtin_expect(column_ >= begin_ && batch_end <= lesser(end_, readable_), true)) {
       unrolled<kPacks>(
@@ -71,11 +67,6 @@ class Batches {
   }
 
  private:
-  JAXNORM_DEVICE void ask_for(int column, int count) const {
-    count = lesser(count, (lesser(end_, readable_) & -kPackSize) - column);
-    if (count > 0) prefetch_run(start_ + column, count * sizeof(T));
-  }
-
   JAXNORM_DEVICE uint32_t load_edge(int column, Pack<T>& pack) const {
     if (column >= end_) return 0;
     const uint32_t inside = pack_bits(column - begin_, end_ - begin_);
@@ -93,7 +84,6 @@ class Batches {
   int stride_;
   int column_;
   int readable_;  // Where whole packs end.
-  int lead_;      // How far ahead this thread asks L2 for the team's batches.
 };
 
 template <typename Op>
@@ -104,7 +94,9 @@ jaxnorm_fold(JAXNORM_ARGUMENT FoldArguments<Op> arguments) {
   const uint32_t chunks = plan.chunks, chunk = chunks > 1 ? blockIdx.x % chunks : 0;
   const int64_t row = chunks > 1 ? blockIdx.x / chunks : job;
 
+  const bool leads = (threadIdx.x & (plan.team - 1)) == 0 && row < arguments.rows;
   typename Op::Summary summary{};
+  auto found = decltype(arguments.op.look_up(row))();
   if (row < arguments.rows) {
     Op::Types::with(arguments.x.dtype, [&]<typename T>(T) {
       // Packs start at multiples of 8 in the whole array.
@@ -113,8 +105,10 @@ jaxnorm_fold(JAXNORM_ARGUMENT FoldArguments<Op> arguments) {
       const int64_t first = int64_t{chunk} * chunk_width - offset % kPackSize;
       Batches<T> batches(arguments.x.template as<T>() + offset + first, greater<int64_t>(-first, 0),
                          lesser<int64_t>(arguments.width - first, chunk_width),
-                         arguments.rows * arguments.width - offset - first, plan);
-      for (auto batch = batches.next(); batch.inside;) {
+                         arguments.rows * arguments.width - offset - first, plan.team);
+      auto batch = batches.next();
+      if (leads && chunks == 1) found = arguments.op.look_up(row);
+      while (batch.inside) {
         Values<typename Op::Real, Batches<T>::kPacks> values;
         unrolled<Batches<T>::kPacks>([&](int p) { batch.packs[p].widen_to(values.pack(p)); });
         const uint32_t inside = batch.inside;
@@ -124,11 +118,11 @@ jaxnorm_fold(JAXNORM_ARGUMENT FoldArguments<Op> arguments) {
     });
   }
   summary = merge_threads(summary, plan.team);
-  if ((threadIdx.x & (plan.team - 1)) != 0 || row >= arguments.rows) return;
+  if (!leads) return;
   if (chunks > 1) {
     arguments.of_chunks[blockIdx.x] = summary;
   } else {
-    arguments.op.finish(row, summary);
+    arguments.op.finish(row, summary, found);
   }
 }
 
@@ -139,11 +133,12 @@ jaxnorm_finish_fold(JAXNORM_ARGUMENT FoldArguments<Op> arguments) {
   const int64_t chunks = arguments.plan.chunks;
   const auto* of_chunk = arguments.of_chunks + blockIdx.x * chunks;
   auto summary = threadIdx.x < chunks ? of_chunk[threadIdx.x] : typename Op::Summary{};
+  const auto found = arguments.op.look_up(blockIdx.x);
   for (int64_t chunk = threadIdx.x + blockDim.x; chunk < chunks; chunk += blockDim.x) {
     summary = merge(summary, of_chunk[chunk]);
   }
   summary = chunks < kWarpSize ? merge_lanes(summary, chunks) : merge_threads(summary, blockDim.x);
-  if (threadIdx.x == 0) arguments.op.finish(blockIdx.x, summary);
+  if (threadIdx.x == 0) arguments.op.finish(blockIdx.x, summary, found);
 }
 
 template <typename Op>

@@ -147,7 +147,8 @@ class SlabRows {
     int64_t offset = start_;
     int index = first_row_;
     const auto visit = [&](Slot* slot, int rows) {
-#pragma unroll 1
+      constexpr int kTogether = kLean ? 2 : 1;  // Shared memory leaves few warps to hide latency.
+#pragma unroll kTogether
       for (; rows > 0; --rows) {
         body(Row(*this, slot, offset, index));
         offset += launch_.walk_stride;

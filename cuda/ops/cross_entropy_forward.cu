@@ -40,12 +40,28 @@ struct CrossEntropyForwardOp {
     sums.exps = {maximum, fma(sums.exps.sum, exp_below(sums.exps.maximum, maximum), sum)};
   }
 
-  JAXNORM_DEVICE void finish(int64_t row, Summary sums) const {
-    const Buffer& logits = loss.classes.logits;
-    loss.finish(row, sums, [&](int32_t label) {
+  struct Label {
+    int32_t index;
+    Real stored;  // Its logit's bytes. Widening them would wait for the load.
+  };
+
+  JAXNORM_DEVICE Label look_up(int64_t row) const {
+    const Classes& classes = loss.classes;
+    Label label{classes.labels.as<int32_t>()[row], 0};
+    if (!classes.has(label.index)) return label;
+    Types::with_size(classes.logits.dtype, [&]<typename T>(T) {
+      const T logit = classes.logits.as<T>()[row * classes.layout.width + label.index];
+      memcpy(&label.stored, &logit, sizeof logit);
+    });
+    return label;
+  }
+
+  JAXNORM_DEVICE void finish(int64_t row, Summary sums, Label label) const {
+    loss.finish(row, sums, label.index, [&] {
       Real logit;
-      Types::with(logits.dtype, [&]<typename T>(T) {
-        logit = widen(logits.as<T>()[row * loss.classes.layout.width + label]);
+      Types::with(loss.classes.logits.dtype, [&]<typename T>(T stored) {
+        memcpy(&stored, &label.stored, sizeof stored);
+        logit = widen(stored);
       });
       return cap ? cap.logit(cap.tanh(logit)) : logit;
     });

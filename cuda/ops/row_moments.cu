@@ -60,7 +60,9 @@ struct FoldedMomentsOp {
     moments = moments.count == 0 ? batch : merge(moments, batch);
   }
 
-  JAXNORM_DEVICE void finish(int64_t row, Summary moments) const {
+  JAXNORM_DEVICE Unused look_up(int64_t) const { return Unused(); }
+
+  JAXNORM_DEVICE void finish(int64_t row, Summary moments, Unused) const {
     problem.close_group(0, row, moments);
   }
 };
@@ -82,7 +84,7 @@ void run_row_moments(const ColumnNormForward& norm, Workspace workspace, Stream 
                      .arithmetic = Dtype::kFloat32,
                      .streams = {&norm.in.x, 1},
                      .summaries = 1,
-                     .tuning = kPlainTuning};
+                     .tuning = kReadOnlyTuning};
     if (!try_direct_rows(op, job, stream)) fold(types);
   };
   with_types({norm.in.x}, true, hold_or_fold, fold);

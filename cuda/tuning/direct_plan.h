@@ -8,6 +8,8 @@
 namespace jaxnorm::gpu {
 
 inline constexpr int kFewestDirectPacks = 2;
+// Every row reads them from L1. A walk keeps them in registers.
+inline constexpr int kMostDirectParameterBytes = 96 << 10;
 
 // A row must have the same bits in any batch. So a form whose sums have another order than a walk's
 // is chosen by the width alone.

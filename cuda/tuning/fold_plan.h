@@ -26,7 +26,6 @@ inline int fold_packs_for(int64_t values, const DeviceLimits& limits) {
 struct FoldPlan {
   int team;  // A power of two.
   int threads;
-  int batches_ahead;
   int chunk_packs;
   int64_t chunks;  // In a row. Several take a block each, and are merged by a second launch.
 };
@@ -35,13 +34,14 @@ inline FoldPlan plan_fold(int64_t width, int thread_packs) {
   thread_packs = overridden(Override::fold_packs, thread_packs);
   const int64_t packs =
       ceil_div<int64_t>(width + (width % kPackSize ? kPackSize - 1 : 0), kPackSize);
-  const int team = std::clamp<uint64_t>(std::bit_ceil<uint64_t>(packs / thread_packs),
-                                        packs > kMinTeam ? overridden(Override::fold_team, 2) : 1,
-                                        kMaxFoldThreads);
+  // A narrow row costs less than its merge and its finish, so one thread takes it all.
+  const int least = packs <= 16 ? 1 : packs <= 32 ? 2 : kMinTeam;
+  const int team =
+      std::clamp<uint64_t>(std::bit_ceil<uint64_t>(packs / thread_packs), least, kMaxFoldThreads);
   const int64_t chunks =
       ceil_div<int64_t>(packs, kMaxFoldThreads * std::min(2 * thread_packs, kMostFoldPacks));
   return {team, chunks > 1 ? team : std::max(team, kMaxFoldThreads / 2),
-          team >= 32 ? overridden(Override::fold_ahead, 1) - 1 : 0,
+
           static_cast<int>(round_up<int64_t>(ceil_div(packs, chunks), team)), chunks};
 }
 

@@ -35,6 +35,8 @@ struct RowTuning {
 };
 
 inline constexpr RowTuning kPlainTuning{.plain_walk = 4, .uneven_walk = 16, .ragged_walk = 16};
+// Bursts keep reads and writes apart. With no writes, they cost 12%.
+inline constexpr RowTuning kReadOnlyTuning{.bursts = false};
 // Two parameters are slow to load for a ragged row.
 inline constexpr RowTuning kLayerNormTuning{.plain_walk = 4, .uneven_walk = 16};
 

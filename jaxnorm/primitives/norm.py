@@ -54,7 +54,7 @@ def why_xla_wins(options: norm.NormOptions, call: Call, x: Any) -> str:
     if not (plain and inference and call.axes == (-1,) and "key" not in call.operands):
         return ""
     *leading, width = x.shape
-    if any(map(jax.export.is_symbolic_dim, x.shape)) or x.dtype.itemsize != 2:
+    if any(map(jax.export.is_symbolic_dim, x.shape)) or x.dtype != jax.dtypes.bfloat16:
         return ""
     decodes = math.prod(leading) <= _DECODE_ROWS and width in _DECODE_WIDTHS
     return f"XLA is faster on up to {_DECODE_ROWS} rows" if decodes else ""

@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from . import norm
@@ -83,13 +84,19 @@ def _take(operands: dict[str, Array], *names: str) -> dict[str, Any]:
     return {name: operands.pop(name) for name in names if name in operands}
 
 
+def _rounded(array: Array, dtype: np.dtype) -> Array:
+    """XLA would drop a plain cast, together with the one that widens its result again."""
+    if dtype == jnp.bfloat16:
+        return lax.reduce_precision(array, 8, 7).astype(dtype)
+    # That would flush float16's subnormals. A barrier does not, but it ends a fusion.
+    stored = array.astype(dtype)
+    return lax.optimization_barrier(stored) if dtype == jnp.float16 else stored
+
+
 def add_norm_forward(rows: Rows, options: AddNormOptions, **operands: Array) -> dict[str, Array]:
     parameters = _take(operands, "scale", "bias", "given_scale")
     total = forward(rows, options.dropout, **operands)["total"]
-    # Without the barrier, XLA may drop the rounding as a needless pair of casts.
-    kind = jnp.finfo(operands["residual"].dtype)
-    stored = total.astype(kind.dtype)
-    rounded = lax.optimization_barrier(stored) if kind.bits == 16 else stored
+    rounded = _rounded(total, operands["residual"].dtype)
     return {"total": rounded, **norm.forward(rows, options.norm, rounded, **parameters)}
 
 
