@@ -147,8 +147,7 @@ class SlabRows {
     int64_t offset = start_;
     int index = first_row_;
     const auto visit = [&](Slot* slot, int rows) {
-      constexpr int kTogether = kLean ? 2 : 1;  // Shared memory leaves few warps to hide latency.
-#pragma unroll kTogether
+#pragma unroll 1
       for (; rows > 0; --rows) {
         body(Row(*this, slot, offset, index));
         offset += launch_.walk_stride;
