@@ -20,7 +20,7 @@ from harness import BACKENDS, KERNEL_BACKENDS  # noqa: E402
 
 def pytest_addoption(parser):
     parser.addoption("--huge", action="store_true", help="also run the tests on over 2**31 values")
-    parser.addoption("--driver", help="a command that runs test_engines.py's kernels (driver.py)")
+    parser.addoption("--driver", action="append", help="a command that runs kernels: see driver.py")
 
 
 def pytest_report_header():

@@ -6,7 +6,6 @@ The reply is an error, or an empty string and the results' contents. An empty ta
 """
 
 import contextlib
-import os
 import shlex
 import struct
 import subprocess
@@ -46,18 +45,36 @@ def _type_of(array):
     return _TYPES[array.dtype.name], array.size * array.dtype.itemsize, [*array.shape]
 
 
-class Driver:
-    """Stands in for a back end's library. A tool that finds a fault must exit with an error."""
-
+class _Process:
     def __init__(self, command):
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
         self._process = subprocess.Popen(
-            shlex.split(command),
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=self._log,
-            env=os.environ,
+            shlex.split(command), stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=self._log
         )
+
+    def send(self, request):
+        self._process.stdin.write(request)
+        self._process.stdin.flush()
+
+    def receive(self):
+        (size,) = struct.unpack("<q", self._process.stdout.read(8))
+        return self._process.stdout.read(size)
+
+    def close(self):
+        self._process.communicate(_encode(""))
+        self._log.seek(0)
+        with self._log:
+            assert self._process.returncode == 0, self._log.read(20000).decode(errors="replace")
+
+
+class Driver:
+    """Stands in for a back end's library. Every command gets every call.
+
+    A tool that finds a fault must exit with an error.
+    """
+
+    def __init__(self, commands):
+        self._processes = [*map(_Process, commands)]
         self._lock, self._calls, self._choices = threading.Lock(), 0, {}
 
     def calls(self):
@@ -67,14 +84,14 @@ class Driver:
         self._choices = choices
 
     def close(self):
-        self._process.communicate(_encode(""))
-        self._log.seek(0)
-        with self._log:
-            assert self._process.returncode == 0, self._log.read(20000).decode(errors="replace")
+        with contextlib.ExitStack() as stack:
+            for process in self._processes:
+                stack.callback(process.close)
 
-    def _read_string(self):
-        (size,) = struct.unpack("<q", self._process.stdout.read(8))
-        return self._process.stdout.read(size)
+    def _receive(self):
+        """The first one's reply. A sanitizer may change the occupancy, and so a sum's order."""
+        first, *_ = [process.receive() for process in self._processes]
+        return first
 
     def call(self, target, operands, results, attributes):
         request = (
@@ -86,14 +103,12 @@ class Driver:
             *(array.tobytes() for array in operands),
         )
         with self._lock:
-            self._process.stdin.write(_encode(request))
-            self._process.stdin.flush()
-            if error := self._read_string():
+            for process in self._processes:
+                process.send(_encode(request))
+            if error := self._receive():
                 raise ValueError(f"jaxnorm: {error.decode()}")
             self._calls += 1
-            return [
-                np.frombuffer(self._read_string(), r.dtype).reshape(r.shape) for r in results[:-1]
-            ]
+            return [np.frombuffer(self._receive(), r.dtype).reshape(r.shape) for r in results[:-1]]
 
     def ffi_call(self, target, results, **_):
         # As bytes: a callback's thread lacks the caller's `enable_x64`.
@@ -123,9 +138,9 @@ class Driver:
 
 
 @contextlib.contextmanager
-def driven(command, name):
+def driven(commands, name):
     """A back end whose kernels are those of a driver."""
-    driver = Driver(command)
+    driver = Driver(commands)
     try:
         with mock.patch.object(jax.ffi, "ffi_call", driver.ffi_call):
             yield Backend(name, jax.devices("cpu")[0], driver)

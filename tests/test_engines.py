@@ -61,7 +61,8 @@ class Replaying(Backend):
 @pytest.fixture
 def under(request, kernels):
     """`under(plans, check, *problems)` checks under each GPU plan, or with each CPU build."""
-    command = request.config.getoption("--driver")
+    commands = request.config.getoption("--driver")
+    command = commands and commands[0]
 
     def run(backend, plans, check, *problems):
         replaying = Replaying(backend.name, backend.device, backend.library)
@@ -78,7 +79,7 @@ def under(request, kernels):
                 raise
 
     if command:
-        with driven(command, "cuda" if "driver_cuda" in command else "cpu") as backend:
+        with driven(commands, "cuda" if "driver_cuda" in command else "cpu") as backend:
             yield partial(run, backend)
     else:
         yield partial(run, kernels)

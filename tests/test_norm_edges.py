@@ -1,11 +1,27 @@
 """The inputs on which norms usually fail."""
 
+from functools import partial
+
 import jax
 import numpy as np
-from harness import BF16, DTYPES, F16, F32, F64, assert_same_bits, each, normal
+from harness import (
+    BF16,
+    DTYPES,
+    F16,
+    F32,
+    F64,
+    assert_same_bits,
+    assert_within,
+    each,
+    normal,
+    result_bound,
+    wide,
+)
 from oracle_norm import Problem, check_norms
 
 import jaxnorm
+from jaxnorm.reference import norm
+from jaxnorm.reference.rows import Rows
 
 both_norms = each("name", ["layer_norm", "rms_norm"])
 # One for each way in which a row is held.
@@ -59,6 +75,17 @@ def test_squares_that_overflow(backend, name, dtype, size):
     # Beside ordinary rows, and with a large mean too.
     factors, means = np.array([[size], [1], [size], [size]]), np.array([[0], [0], [30], [0]])
     check_norms(backend, name, *rows_like(lambda s: (normal(s, F64) + means) * factors, dtype))
+
+
+def test_a_decoders_rows_as_xla_takes_them(kernels):
+    x = (normal((4, 4096), F64) * np.array([[1e30], [1], [1e-3], [0]])).astype(BF16)
+    if kernels.name == "cuda":
+        got = jax.jit(partial(jaxnorm.rms_norm, epsilon=1e-6))(x)
+    else:
+        rows, options = Rows(x.shape, (-1,), affords_float64=True), (False, 1e-6, 0.0, None)
+        got = jax.jit(partial(norm.forward, rows, norm.NormOptions(*options)))(x)["y"]
+    want = wide(x) / np.sqrt((wide(x) ** 2).mean(-1, keepdims=True) + 1e-6)
+    assert_within(np.asarray(got), want, result_bound(got.dtype))
 
 
 @both_norms

@@ -3,34 +3,33 @@
 GPU_SANITIZERS ?= memcheck racecheck initcheck synccheck
 CPU_SANITIZERS ?= address,undefined thread
 HIP_ARCHITECTURES ?= gfx942
+COMPUTE_SANITIZER := compute-sanitizer --error-exitcode 1 --log-file /dev/stderr
 
 # $(call cmake_build,folder,target,options)
 cmake_build = export PATH=$(abspath $(BIN)):$$PATH && \
   cmake -S . -B build/$(1) -G Ninja --log-level WARNING -DCMAKE_BUILD_TYPE=Release \
     -DPython_EXECUTABLE=$(abspath $(BIN))/python -DJAXNORM_CUDA=OFF $(3) && \
   cmake --build build/$(1) --target $(2)
-# The tests of every plan, with the kernels of a program of tests/native.
-driven_by = JAX_PLATFORMS=cpu $(PYTEST) tests/test_engines.py --driver "$(1)" $(ARGS)
+# The tests of every plan, which take the kernels of a program of tests/native with --driver.
+ENGINE_TESTS = JAX_PLATFORMS=cpu $(PYTEST) tests/test_engines.py $(ARGS)
 
 .PHONY: sanitize-gpu sanitize-cpu test-arm compile-rocm
 
 sanitize-gpu: $(VENV)/.installed $(VENV)/.tools
 	$(call cmake_build,gpu,driver_cuda,-DJAXNORM_DRIVERS=ON -DJAXNORM_CUDA=ON)
-	for tool in $(GPU_SANITIZERS); do \
-	  $(call driven_by,compute-sanitizer --tool $$tool --error-exitcode 1 --log-file /dev/stderr \
-	    build/gpu/cuda/driver_cuda) || exit; \
-	done
+	$(ENGINE_TESTS) -k 'not cpu_splits' $(foreach tool,$(GPU_SANITIZERS),--driver \
+	  '$(COMPUTE_SANITIZER) --tool $(tool) build/gpu/cuda/driver_cuda')
 
 sanitize-cpu: $(VENV)/.installed $(VENV)/.tools
 	for kind in $(CPU_SANITIZERS); do \
 	  $(call cmake_build,$${kind%,*},driver_cpu,-DJAXNORM_DRIVERS=ON -DJAXNORM_SANITIZE=$$kind) && \
-	  $(call driven_by,build/$${kind%,*}/cpu/driver_cpu) || exit; \
+	  $(ENGINE_TESTS) --driver build/$${kind%,*}/cpu/driver_cpu || exit; \
 	done
 
 test-arm: $(VENV)/.installed $(VENV)/.tools
 	$(call cmake_build,arm,driver_cpu,-DJAXNORM_DRIVERS=ON \
 	  -DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++ -DCMAKE_EXE_LINKER_FLAGS=-static)
-	$(call driven_by,qemu-aarch64 build/arm/cpu/driver_cpu)
+	$(ENGINE_TESTS) --driver 'qemu-aarch64 build/arm/cpu/driver_cpu'
 
 # With the compiler that tools/install_hip.sh sets up.
 compile-rocm: $(VENV)/.installed $(VENV)/.tools

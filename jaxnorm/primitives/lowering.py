@@ -77,9 +77,6 @@ def _why_plain(signature: Signature, platform: str, ctx: Context, call: Call) ->
         return 'implementation="xla"'
     if 0 in shape:  # No error under "native": no kernel has anything to do.
         return "the array is empty"
-    may_choose = call.implementation is None and platform == "cuda"
-    if may_choose and (reason := signature.why_xla_wins(call, ctx.avals_in[0])):
-        return reason
     missing = _native.why_no_kernels(platform)
     reason = (
         missing
@@ -95,7 +92,9 @@ def _why_plain(signature: Signature, platform: str, ctx: Context, call: Call) ->
 
 def _lower(signature: Signature, platform: str, ctx: Context, *values: Any, call: Call) -> Any:
     first = ctx.avals_in[0]
-    reason = _why_plain(signature, platform, ctx, call)
+    may_choose = call.implementation is None and platform == "cuda"
+    xla_wins = signature.why_xla_wins(call, first) if may_choose else ""
+    reason = xla_wins or _why_plain(signature, platform, ctx, call)
     entry = record.mark(signature.name, first, "xla" if reason else platform, reason)
 
     if not reason and launch.needs_transpose(signature, call, _shapes(ctx, call)):
@@ -103,7 +102,8 @@ def _lower(signature: Signature, platform: str, ctx: Context, *values: Any, call
 
     def whole(operands: Arrays) -> Arrays:
         run = Signature.evaluate if reason else launch.launch
-        return run(signature, call, Rows(first.shape, call.axes), operands)
+        rows = Rows(first.shape, call.axes, affords_float64=bool(xla_wins))  # They are few.
+        return run(signature, call, rows, operands)
 
     def positional(*operands: Array) -> list[Array]:
         results = whole(dict(zip(call.operands, operands, strict=True)))

@@ -56,7 +56,7 @@ def why_xla_wins(options: norm.NormOptions, call: Call, x: Any) -> str:
     *leading, width = x.shape
     if any(map(jax.export.is_symbolic_dim, x.shape)) or x.dtype != jax.dtypes.bfloat16:
         return ""
-    decodes = math.prod(leading) <= _DECODE_ROWS and width in _DECODE_WIDTHS
+    decodes = 0 < math.prod(leading) <= _DECODE_ROWS and width in _DECODE_WIDTHS
     return f"XLA is faster on up to {_DECODE_ROWS} rows" if decodes else ""
 
 

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -43,7 +44,12 @@ def _centre(rows: Rows, x: Array, epsilon: float) -> tuple[Array, dict[str, Arra
 
 
 def _rescale(rows: Rows, x: Array, epsilon: float) -> tuple[Array, dict[str, Array]]:
-    """With and without shrinking, side by side. XLA makes one GPU kernel of this form."""
+    if rows.affords_float64:  # XLA's GPU code fuses one reduction with its users, but not two.
+        with jax.enable_x64(True):
+            var = rows.mean(jnp.square(x.astype(jnp.float64)))
+            var, rstd = var.astype(x.dtype), lax.rsqrt(var + epsilon).astype(x.dtype)
+        return x * rstd, {"var": var, "rstd": rstd}
+    # With and without shrinking, side by side, so that both sums share one pass.
     limit, small = _ranges(x)
     shrunk = x * small
     var, shrunk_var = rows.mean(x * x), rows.mean(shrunk * shrunk)

@@ -22,8 +22,10 @@ class Rows:
     On one device's shard, a subclass adds the collectives.
     """
 
-    def __init__(self, shape: tuple[int, ...], axes: tuple[int, ...]) -> None:
-        self.shape, self.axes = shape, axes
+    def __init__(
+        self, shape: tuple[int, ...], axes: tuple[int, ...], affords_float64: bool = False
+    ) -> None:
+        self.shape, self.axes, self.affords_float64 = shape, axes, affords_float64
 
     def size(self, dtype: np.dtype) -> Array:
         """How many values a row has."""
