@@ -7,6 +7,7 @@ The reply is an error, or an empty string and the results' contents. An empty ta
 
 import contextlib
 import shlex
+import socket
 import struct
 import subprocess
 import tempfile
@@ -17,6 +18,7 @@ import jax
 import numpy as np
 from harness import Backend
 
+_SECONDS_TO_START = 60
 # XLA's numbers for them.
 _TYPES = {
     **{"bool": 1, "int8": 2, "int16": 3, "int32": 4, "int64": 5, "uint8": 6, "uint32": 8},
@@ -48,23 +50,30 @@ def _type_of(array):
 class _Process:
     def __init__(self, command):
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
-        self._process = subprocess.Popen(
-            shlex.split(command), stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=self._log
-        )
+        with tempfile.TemporaryDirectory() as folder, socket.socket(socket.AF_UNIX) as server:
+            server.bind(path := f"{folder}/socket")
+            server.listen()
+            server.settimeout(_SECONDS_TO_START)
+            arguments = [*shlex.split(command), path]
+            self._process = subprocess.Popen(arguments, stdout=self._log, stderr=self._log)
+            with server.accept()[0] as connection:
+                self._stream = connection.makefile("rwb")
 
     def send(self, request):
-        self._process.stdin.write(request)
-        self._process.stdin.flush()
+        self._stream.write(request)
+        self._stream.flush()
 
     def receive(self):
-        (size,) = struct.unpack("<q", self._process.stdout.read(8))
-        return self._process.stdout.read(size)
+        (size,) = struct.unpack("<q", self._stream.read(8))
+        return self._stream.read(size)
 
     def close(self):
-        self._process.communicate(_encode(""))
-        self._log.seek(0)
+        with contextlib.suppress(BrokenPipeError), self._stream:  # The log says why it ended.
+            self.send(_encode(""))
         with self._log:
-            assert self._process.returncode == 0, self._log.read(20000).decode(errors="replace")
+            status = self._process.wait()
+            self._log.seek(0)
+            assert status == 0, self._log.read(20000).decode(errors="replace")
 
 
 class Driver:

@@ -3,7 +3,7 @@
 GPU_SANITIZERS ?= memcheck racecheck initcheck synccheck
 CPU_SANITIZERS ?= address,undefined thread
 HIP_ARCHITECTURES ?= gfx942
-COMPUTE_SANITIZER := compute-sanitizer --error-exitcode 1 --log-file /dev/stderr
+COMPUTE_SANITIZER := compute-sanitizer --error-exitcode 1
 
 # $(call cmake_build,folder,target,options)
 cmake_build = export PATH=$(abspath $(BIN)):$$PATH && \
@@ -22,8 +22,9 @@ sanitize-gpu: $(VENV)/.installed $(VENV)/.tools
 
 sanitize-cpu: $(VENV)/.installed $(VENV)/.tools
 	for kind in $(CPU_SANITIZERS); do \
-	  $(call cmake_build,$${kind%,*},driver_cpu,-DJAXNORM_DRIVERS=ON -DJAXNORM_SANITIZE=$$kind) && \
-	  $(ENGINE_TESTS) --driver build/$${kind%,*}/cpu/driver_cpu || exit; \
+	  folder=$${kind%,*} && \
+	  $(call cmake_build,$$folder,driver_cpu,-DJAXNORM_DRIVERS=ON -DJAXNORM_SANITIZE=$$kind) && \
+	  $(ENGINE_TESTS) --driver build/$$folder/cpu/driver_cpu || exit; \
 	done
 
 test-arm: $(VENV)/.installed $(VENV)/.tools

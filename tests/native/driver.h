@@ -1,8 +1,12 @@
-// Serves custom calls from standard input, without Python or XLA, so that the kernels can run under
+// Serves custom calls from a Unix socket, without Python or XLA, so that the kernels can run under
 // a sanitizer or an emulator. Each buffer is an allocation of its exact size.
 //
 // tests/driver.py is the other side, and describes the messages.
 #pragma once
+
+#include <sys/socket.h>
+#include <sys/un.h>
+#include <unistd.h>
 
 #include <cstdio>
 #include <cstdlib>
@@ -14,6 +18,19 @@
 #include "common/ffi/targets.h"
 
 namespace jaxnorm::driver {
+
+// A sanitizer's launcher may use the streams that this process was given.
+inline void use_as_standard_streams(std::string_view socket_path) {
+  sockaddr_un address = {};
+  address.sun_family = AF_UNIX;
+  socket_path.copy(address.sun_path, sizeof address.sun_path - 1);
+  const int connection = socket(AF_UNIX, SOCK_STREAM, 0);
+  if (connect(connection, reinterpret_cast<sockaddr*>(&address), sizeof address) != 0) {
+    throw std::runtime_error("the argument must be the path of a listening socket");
+  }
+  dup2(connection, STDIN_FILENO);
+  dup2(connection, STDOUT_FILENO);
+}
 
 inline void read_bytes(void* target, size_t size) {
   if (size > 0 && std::fread(target, size, 1, stdin) != 1) throw std::runtime_error("input ended");
@@ -156,7 +173,8 @@ void serve_one(const std::string& target) {
 }
 
 template <typename Backend>
-int serve() {
+int serve(int count, char** arguments) {
+  use_as_standard_streams(count == 2 ? arguments[1] : "");
   for (std::string target; !(target = read_string()).empty();) serve_one<Backend>(target);
   return 0;
 }

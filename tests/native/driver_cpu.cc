@@ -34,4 +34,6 @@ struct Backend {
 }  // namespace
 }  // namespace jaxnorm::cpu
 
-int main() { return jaxnorm::driver::serve<jaxnorm::cpu::Backend>(); }
+int main(int count, char** arguments) {
+  return jaxnorm::driver::serve<jaxnorm::cpu::Backend>(count, arguments);
+}

@@ -34,4 +34,6 @@ struct Backend {
 }  // namespace
 }  // namespace jaxnorm::gpu
 
-int main() { return jaxnorm::driver::serve<jaxnorm::gpu::Backend>(); }
+int main(int count, char** arguments) {
+  return jaxnorm::driver::serve<jaxnorm::gpu::Backend>(count, arguments);
+}
