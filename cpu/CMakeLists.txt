@@ -5,7 +5,10 @@ list(TRANSFORM operations REPLACE "(.+)" "ops/\\1.cc" OUTPUT_VARIABLE vector_sou
 list(APPEND vector_sources core/convert.cc core/random.cc)
 
 # With a sanitizer's checks in them, the kernels take many times as long to optimise fully.
-set(optimisation $<IF:$<BOOL:${JAXNORM_SANITIZE}>,-O1,-O2>)
+set(optimisation -O2)
+if(JAXNORM_SANITIZE)
+  set(optimisation -O1)
+endif()
 
 # The kernels, compiled for one instruction set. core/isa.cc checks for the same extensions.
 function(add_build isa)
