@@ -49,7 +49,7 @@ def _type_of(array):
 
 class _Process:
     def __init__(self, command):
-        self._log = tempfile.TemporaryFile()  # noqa: SIM115
+        self._command, self._log = command, tempfile.TemporaryFile()  # noqa: SIM115
         with tempfile.TemporaryDirectory() as folder, socket.socket(socket.AF_UNIX) as server:
             server.bind(path := f"{folder}/socket")
             server.listen()
@@ -63,9 +63,15 @@ class _Process:
         self._stream.write(request)
         self._stream.flush()
 
-    def receive(self):
+    def _receive(self):
         (size,) = struct.unpack("<q", self._stream.read(8))
         return self._stream.read(size)
+
+    def reply(self, results):
+        """An error, or else that many results' contents."""
+        if error := self._receive():
+            return f"{error.decode()}, from `{self._command}`", []
+        return "", [self._receive() for _ in range(results)]
 
     def close(self):
         with contextlib.suppress(BrokenPipeError), self._stream:  # The log says why it ended.
@@ -73,7 +79,8 @@ class _Process:
         with self._log:
             status = self._process.wait()
             self._log.seek(0)
-            assert status == 0, self._log.read(20000).decode(errors="replace")
+            log = self._log.read(20000).decode(errors="replace")
+            assert status == 0, f"{self._command}\n{log}"
 
 
 class Driver:
@@ -97,11 +104,6 @@ class Driver:
             for process in self._processes:
                 stack.callback(process.close)
 
-    def _receive(self):
-        """The first one's reply. A sanitizer may change the occupancy, and so a sum's order."""
-        first, *_ = [process.receive() for process in self._processes]
-        return first
-
     def call(self, target, operands, results, attributes):
         request = (
             target,
@@ -114,10 +116,13 @@ class Driver:
         with self._lock:
             for process in self._processes:
                 process.send(_encode(request))
-            if error := self._receive():
-                raise ValueError(f"jaxnorm: {error.decode()}")
+            replies = [process.reply(len(results) - 1) for process in self._processes]
+            if errors := [error for error, _ in replies if error]:
+                raise ValueError(f"jaxnorm: {target} of {operands[0].shape}: {'; '.join(errors)}")
             self._calls += 1
-            return [np.frombuffer(self._receive(), r.dtype).reshape(r.shape) for r in results[:-1]]
+        _, contents = replies[0]  # A sanitizer may change the occupancy, and so a sum's order.
+        pairs = zip(contents, results[:-1], strict=True)
+        return [np.frombuffer(data, r.dtype).reshape(r.shape) for data, r in pairs]
 
     def ffi_call(self, target, results, **_):
         # As bytes: a callback's thread lacks the caller's `enable_x64`.
