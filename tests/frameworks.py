@@ -19,8 +19,8 @@ _STOCK_MODULES = {
 
 
 def modules_of(framework):
-    """The stock module and ours. Skips the test if the framework is not installed."""
-    stock = pytest.importorskip(_STOCK_MODULES[framework])
+    """The stock module and ours. Skips the test if the framework is missing or lags behind jax."""
+    stock = pytest.importorskip(_STOCK_MODULES[framework], exc_type=ImportError)
     return stock, importlib.import_module(f"jaxnorm.layers.{framework}")
 
 

@@ -4,7 +4,7 @@ import re
 
 import jax
 import pytest
-from frameworks import default_promotion, native  # noqa: F401
+from frameworks import FRAMEWORKS, default_promotion, modules_of, native  # noqa: F401
 from harness import ROOT, assert_trees_close, each, gradient_bound, result_bound
 
 import jaxnorm
@@ -40,8 +40,9 @@ def test_the_code_runs_on_kernels_and_does_what_the_page_says(kernels, title, ca
     (prelude, blocks), names = SECTIONS[title], {}
     exec(prelude, names)
     for code, shown in blocks:
-        for framework in re.findall(r"^(?:from|import) (flax|haiku|equinox)", code, re.MULTILINE):
-            pytest.importorskip(framework)
+        for framework in FRAMEWORKS:
+            if re.search(rf"^(from flax )?import {framework}", code, re.MULTILINE):
+                modules_of(framework)
         with default_promotion():
             if shown:  # It may only lower a program. What it prints names the back end.
                 exec(code, names)
