@@ -59,7 +59,7 @@ jaxnorm_merge_parts(JAXNORM_ARGUMENT SlabArguments<Op> arguments) {
 
 template <template <typename, int, bool> typename Op, typename Problem>
 void run_columns(const Problem& problem, const ColumnJob& job, Workspace workspace, Stream stream) {
-  const auto run = [&]<typename Types, int kVector> {
+  const auto run = [&]<typename Types, int kVector>() {
     // The variants of one arithmetic have the same arguments, and share the merging kernel.
     using Chosen = Op<Types, kVector, false>;
     using Merging = Op<AnyType<typename Types::Real>, 1, false>;

@@ -92,7 +92,7 @@ DirectKernels direct_kernels_of() {
   DirectKernels kernels{};
   const auto add = [&]<typename Given>(bool wide) {
     kernels.narrow[wide] = address_of(jaxnorm_direct_rows<Op, kNarrow, kFewestDirectPacks, Given>);
-    for_packs<kFewestDirectPacks, Op::kMaxPacks>([&]<int kPacks> {
+    for_packs<kFewestDirectPacks, Op::kMaxPacks>([&]<int kPacks>() {
       kernels.like_walk[wide][kPacks] =
           address_of(jaxnorm_direct_rows<Op, kLikeWalk, kPacks, Given>);
     });
@@ -100,7 +100,7 @@ DirectKernels direct_kernels_of() {
   add.template operator()<Stored>(false);
   if constexpr (kDirect<Op> == Direct::kWithParameters) {
     add.template operator()<float>(true);
-    for_packs<kFewestDirectPacks, Op::kMaxPacks>([&]<int kPacks> {
+    for_packs<kFewestDirectPacks, Op::kMaxPacks>([&]<int kPacks>() {
       kernels.brief[kPacks] = address_of(jaxnorm_direct_rows<Op, kLikeWalk, kPacks, void>);
     });
   } else if constexpr (kDirect<Op> == Direct::kWithTiles) {
@@ -114,7 +114,7 @@ RowKernels kernels_of() {
   RowKernels kernels{Op::kMaxPacks, kTiledPacks<Op>, {}, {}, {}};
   kernels.tiled = address_of(jaxnorm_rows<Op, kTiledPacks<Op>, true>);
   if constexpr (sizeof(typename Op::Real) == 4) {  // float64 is untuned: one kernel serves it.
-    for_packs<1, Op::kMaxPacks>([&]<int kPacks> {
+    for_packs<1, Op::kMaxPacks>([&]<int kPacks>() {
       kernels.one_tile[kPacks] = address_of(jaxnorm_rows<Op, kPacks, false>);
     });
   }

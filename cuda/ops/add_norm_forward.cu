@@ -54,7 +54,7 @@ void run(const AddNormForward& fused, Workspace workspace, Stream stream) {
                    .suits_direct = !(parts & kMask)};
   const bool usual = !(parts & ~(norm.centered ? kUsualLayerParts : 0));
   with_normaliser(
-      norm, {add.branch.x, add.residual, norm.y}, usual, [&]<typename Variant, bool kQuantized> {
+      norm, {add.branch.x, add.residual, norm.y}, usual, [&]<typename Variant, bool kQuantized>() {
         run_rows(AddNormForwardOp<Variant, kQuantized>{Normaliser<Variant, kQuantized>(norm), add},
                  job, workspace, stream);
       });

@@ -31,7 +31,7 @@ void run(const NormForward& norm, Workspace workspace, Stream stream) {
                              : norm.affine.bias ? kLayerNormTuning
                                                 : kPlainTuning,
                    .parameters = parameters};
-  with_normaliser(norm, {norm.x, norm.y}, true, [&]<typename Variant, bool kQuantized> {
+  with_normaliser(norm, {norm.x, norm.y}, true, [&]<typename Variant, bool kQuantized>() {
     run_rows(NormForwardOp<Variant, kQuantized>{Normaliser<Variant, kQuantized>(norm)}, job,
              workspace, stream);
   });
