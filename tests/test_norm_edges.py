@@ -13,6 +13,7 @@ from harness import (
     assert_same_bits,
     assert_within,
     each,
+    gradient_bound,
     normal,
     result_bound,
     wide,
@@ -62,6 +63,17 @@ def test_a_very_long_row(backend, name):
 
 def test_parameter_gradients_over_a_million_rows(backend):
     check_norms(backend, "layer_norm", Problem.draw((10**6, 8)))
+
+
+def test_small_terms_survive_in_a_long_sum(kernels):
+    # Random terms hide a running total's rounding. Equal ones all lose the same bit.
+    x, bias, term = normal((2**21, 8)), np.zeros(8, F32), 1 + 2**-15
+
+    def dbias(x, bias):
+        y, pull_back = jax.vjp(partial(kernels.bind(jaxnorm.layer_norm), x, None), bias)
+        return pull_back(jax.numpy.full_like(y, term))[0]
+
+    assert_within(kernels.run(dbias, x, bias), np.full(8, len(x) * term), gradient_bound(F32))
 
 
 @both_norms

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from cases import CASES, FAMILIES, gradient_penalty, scanned, tangents, with_pullback
-from harness import assert_trees_close, each
+from harness import BF16, assert_trees_close, each, normal
 from jax import lax
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
@@ -70,6 +70,20 @@ def test_sharded_batch_and_sequence(cpu, case, kind):
     moved = check(cpu, case, args, reaches_kernels(case, "bt"))
     assert set(moved) <= {"all-reduce"}
     assert_no_more_than_plain_jax(moved, case, args)
+
+
+@both_kinds
+def test_a_parameters_gradient_is_rounded_after_the_collective(cpu, kind):
+    # The two shards' sums are 257 and -256, and bfloat16 would round the first to 256.
+    mesh, dy = make_mesh(kind), np.outer([256, 1, -256, 0], np.ones(16)).astype(BF16)
+
+    def dbias(x, bias, dy):
+        y, pull_back = jax.vjp(partial(jaxnorm.layer_norm, x, None, implementation="native"), bias)
+        return y, pull_back(dy)[0]
+
+    args = put(normal(dy.shape, BF16), mesh, "a"), put(np.zeros(16, BF16), mesh), put(dy, mesh, "a")
+    _, got = Program(dbias, *args).run_on_kernels(cpu)
+    assert got.tolist() == [1] * 16
 
 
 @each("case", [case for case in CASES if "w" in case.layouts])
