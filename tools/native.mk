@@ -3,7 +3,8 @@
 GPU_SANITIZERS ?= memcheck racecheck initcheck synccheck
 CPU_SANITIZERS ?= address,undefined thread
 HIP_ARCHITECTURES ?= gfx942
-COMPUTE_SANITIZER := compute-sanitizer --error-exitcode 1
+# ClusterMail sets up two mbarriers with one instruction, which the compiler counts as one.
+COMPUTE_SANITIZER := compute-sanitizer --error-exitcode 1 --num-cuda-barriers 2
 
 # $(call cmake_build,folder,target,options)
 cmake_build = export PATH=$(abspath $(BIN)):$$PATH && \
