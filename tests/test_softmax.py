@@ -269,6 +269,12 @@ def test_errors(keywords, error, message):
         jaxnorm.softmax(jnp.ones(4), **keywords)
 
 
+@each("width", [2**18, 2**18 + 1])
+def test_many_rows_at_the_limit_of_a_threads_memory(kernels, width):
+    """Too many for the CPU's threads to share, so each keeps a row's exponentials if they fit."""
+    check_softmax(kernels, "softmax", draw((16, width)))
+
+
 @both
 def test_large_results_of_odd_width(kernels, name):
     """Large enough for the CPU to write past its caches, in rows that start anywhere in a line."""

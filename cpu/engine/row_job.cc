@@ -19,13 +19,15 @@ constexpr int64_t kManyTiles = 32;
 static_assert(kTileWidth >= kMaxSummaries * narrowest_tile(1),
               "a tile has a place for each summary");
 
-int64_t prefetch_distance(const WalkPlan& plan) {
+int64_t prefetch_distance(const RowJob& job, const WalkPlan& plan) {
   // Far enough ahead to cover memory's latency, also when rows are short.
   constexpr int64_t kLeastDistance = 1024;
   const RowLayout& layout = plan.layout;
   // A short walk over rows that lie apart is followed by one over their neighbours.
   if (layout.step_stride > 1 && plan.part_steps * layout.width <= kTaskElements / 2)
     return layout.width;
+  // The next row would only crowd this one out of the caches.
+  if (job.summary_fetches && plan.tiles > 1) return kTileWidth;
   // A row too long for the caches would be gone again by its turn.
   if (plan.tiles > 64) return kLeastDistance;
   return std::max(layout.step_stride * layout.width, kLeastDistance);
@@ -52,7 +54,7 @@ WalkPlan plan_walks(const RowJob& job, Workspace& workspace) {
   plan.part_steps =
       ceil_div(layout.steps, std::min(parts, parts_that_fit(layout, job.sums, workspace)));
   plan.parts = ceil_div(layout.steps, plan.part_steps);
-  plan.ahead = prefetch_distance(plan);
+  plan.ahead = prefetch_distance(job, plan);
   return plan;
 }
 
@@ -73,6 +75,12 @@ void run_round(const WalkPlan& plan, RunTask run_task, const void* problem,
 }
 
 }  // namespace
+
+// Not on the stack, which is only half as large on macOS.
+void* thread_row_memory() {
+  alignas(64) static thread_local char memory[kRowMemoryBytes];
+  return memory;
+}
 
 void run_row_job(const RowJob& job, RunTask run_task, const void* problem, Workspace workspace,
                  const Threads& threads) {

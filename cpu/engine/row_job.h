@@ -18,6 +18,7 @@ struct RowJob {
   std::span<const Buffer> streams;  // Inputs of x's shape.
   std::span<const Buffer> sums;     // Column sums, as `walk.sums` numbers them.
   int summaries;                    // How many times a row calls `walk.summarize`.
+  bool summary_fetches = false;     // Whether a summary prefetches, with `walk.after`.
 };
 
 // What the tasks of one round have in common.
@@ -42,6 +43,9 @@ struct WalkTask {
 };
 
 using RunTask = void (*)(const void* problem, const WalkPlan& plan, const WalkTask& task);
+
+// kRowMemoryBytes that belong to the calling thread.
+void* thread_row_memory();
 
 void run_row_job(const RowJob& job, RunTask run_task, const void* problem, Workspace workspace,
                  const Threads& threads);

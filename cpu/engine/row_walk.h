@@ -116,6 +116,12 @@ class RowWalk {
     return parts ? parts + walk_ * plan_.layout.width + tile.column : nullptr;
   }
 
+  // Room for a value in each column, if the task has whole rows and they fit. Otherwise null.
+  Real* row_memory() const {
+    const bool fits = plan_.layout.width * sizeof(Real) <= kRowMemoryBytes;
+    return fits && !plan_.split_rows ? static_cast<Real*>(thread_row_memory()) : nullptr;
+  }
+
   // For a summary whose arithmetic would leave memory idle: what is read after this tile.
   JAXNORM_INLINE Lookahead<kStreams> after(Tile tile) const {
     return plan_.tiles > 1 ? Lookahead<kStreams>(plan_.streams, tile.offset + kTileWidth)

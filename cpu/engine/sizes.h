@@ -7,6 +7,8 @@ namespace jaxnorm::cpu {
 
 // Arrays are worked on in tiles of at most this many values, which stay in the first two caches.
 inline constexpr int kTileWidth = 4096;
+// A thread can keep this much of a row between its passes: about the size of a second cache.
+inline constexpr int64_t kRowMemoryBytes = 1 << 20;
 // Enough work to be worth waking a thread: about 20 microseconds.
 inline constexpr int64_t kTaskElements = 1 << 16;
 // Smaller results are left in the caches for whatever reads them next.

@@ -12,18 +12,20 @@ void walk_rows(RowWalk<Real, 1, true>& walk, const SoftmaxForward& softmax) {
   Scratch<Real> scratch;
   Real* const held = scratch.values;
   const bool one_tile = softmax.layout.width <= kTileWidth;
-  // A softmax of one tile keeps its exponentials. Anything else goes back to the logits.
-  const bool keeps_exps = one_tile && !softmax.log;
+  // A softmax keeps its exponentials if there is room. Anything else goes back to the logits.
+  Real* const row_exps = softmax.log || !softmax.y ? nullptr : one_tile ? held : walk.row_memory();
+  Real tile_maxima[kRowMemoryBytes / sizeof(Real) / kTileWidth];
 
   while (walk.next_row()) {
     ExpSum<Real> row;
     const auto of_tile = [&](Tile tile) {
       const Real maximum = reader.read(tile, held);
+      if (row_exps) tile_maxima[tile.column / kTileWidth] = maximum;
       const auto next = walk.after(tile);
       return ExpSum<Real>{maximum, sum_of<Real>(reader.kept(tile).visible, [=](auto at) {
                             next.fetch(at.index);
                             const auto exps = exp_vector<Real>(at(held) - maximum);
-                            if (keeps_exps) at.store(held, exps);
+                            if (row_exps) at.store(row_exps + tile.column, exps);
                             return at.inside(exps);
                           })};
     };
@@ -41,13 +43,18 @@ void walk_rows(RowWalk<Real, 1, true>& walk, const SoftmaxForward& softmax) {
         const Real masked = softmax.log ? -kInfinity<Real> : 0;
         return write([=](auto at) { return kept.select(at, splat(kNan<Real>), masked); });
       }
-      if (keeps_exps) {
-        for (int i = kept.visible; i < tile.size; ++i) held[i] = 0;
-        return write([=](auto at) { return at(held) * inverse; });
+      if (softmax.log) {
+        if (!one_tile) reader.read(tile, held);
+        return write([=](auto at) { return (at(held) - maximum) - log_sum; });
       }
-      if (!one_tile) reader.read(tile, held);
-      if (softmax.log) return write([=](auto at) { return (at(held) - maximum) - log_sum; });
-      write([=](auto at) { return exp_vector<Real>(at(held) - maximum) * inverse; });
+      // Kept or not, exponentials start from their tile's maximum, so the bits are the same.
+      const Real top = row_exps ? tile_maxima[tile.column / kTileWidth] : reader.read(tile, held);
+      const Real weight = top == maximum ? inverse : exp_of(top - maximum) * inverse;
+      if (!row_exps)
+        return write([=](auto at) { return exp_vector<Real>(at(held) - top) * weight; });
+      Real* const exps = row_exps + tile.column;
+      for (int i = kept.visible; i < tile.size; ++i) exps[i] = 0;
+      write([=](auto at) { return at(exps) * weight; });
     });
   }
 }
@@ -63,7 +70,8 @@ void run<JAXNORM_ISA::kIsa>(const SoftmaxForward& softmax, Workspace workspace,
                    .arithmetic = arithmetic_type(softmax.logits.x.dtype),
                    .streams = {&softmax.logits.x, 1},
                    .sums = {},
-                   .summaries = 1};
+                   .summaries = 1,
+                   .summary_fetches = true};
   run_rows<walk_rows<float>, walk_rows<double>>(softmax, job, workspace, threads);
 }
 
