@@ -1,5 +1,6 @@
 """Seeded draws of shapes, axes, types, options and stacks of transformations, against float64."""
 
+import copy
 import math
 import random
 from functools import partial
@@ -151,11 +152,11 @@ def _mapped(function, draw):
 
 
 # Each keeps the arguments, and gives a tuple of arrays.
+DERIVATIVES = [lambda f, _: gradients(f), lambda f, _: lambda *a: tangents(f)(*a)[1]]
 TRANSFORMATIONS = [
     _mapped,
     _mapped,
-    lambda f, _: gradients(f),
-    lambda f, _: lambda *a: tangents(f)(*a)[1],
+    *DERIVATIVES,
     lambda f, _: jax.checkpoint(f),
     lambda f, _: jax.jit(f),
 ]
@@ -164,14 +165,19 @@ TRANSFORMATIONS = [
 @pytest.mark.usefixtures("x64")
 @each("case", CASES)
 def test_stacks_of_transformations(kernels, case):
-    def stacked(function):
-        draw = random.Random(case.name)
-        if draw.random() < 0.3:
-            function = scanned(function)
-        for transform in draw.sample(TRANSFORMATIONS, 3):
-            function = transform(function, draw)
-        return function
+    draw = random.Random(case.name)
+    in_scan = draw.random() < 0.3
+    stack = draw.sample(TRANSFORMATIONS, 3)
 
-    args = case.arguments()  # Higher derivatives run in plain JAX, so there is nothing to watch.
-    got = jax.jit(stacked(kernels.bind(case.ours)))(*args)
-    assert_trees_close(got, jax.jit(stacked(case.textbook))(*args))
+    def run(function):
+        same_draws = copy.copy(draw)
+        if in_scan:
+            function = scanned(function)
+        for transform in stack:
+            function = transform(function, same_draws)
+        with jax.default_device(kernels.device):
+            return jax.jit(function)(*case.arguments())
+
+    ours = partial(run, kernels.bind(case.ours))
+    is_second_order = set(DERIVATIVES) <= set(stack)  # Plain JAX may serve all of it.
+    assert_trees_close(ours() if is_second_order else kernels.watch(ours), run(case.textbook))
