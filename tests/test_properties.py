@@ -169,15 +169,15 @@ def test_stacks_of_transformations(kernels, case):
     in_scan = draw.random() < 0.3
     stack = draw.sample(TRANSFORMATIONS, 3)
 
-    def run(function):
+    def stacked(function):
         same_draws = copy.copy(draw)
         if in_scan:
             function = scanned(function)
         for transform in stack:
             function = transform(function, same_draws)
-        with jax.default_device(kernels.device):
-            return jax.jit(function)(*case.arguments())
+        return function
 
-    ours = partial(run, kernels.bind(case.ours))
+    args, ours = case.arguments(), stacked(kernels.bind(case.ours))
     is_second_order = set(DERIVATIVES) <= set(stack)  # Plain JAX may serve all of it.
-    assert_trees_close(ours() if is_second_order else kernels.watch(ours), run(case.textbook))
+    got = jax.jit(ours)(*args) if is_second_order else kernels.run(ours, *args)
+    assert_trees_close(got, jax.jit(stacked(case.textbook))(*args))
