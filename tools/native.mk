@@ -3,8 +3,6 @@
 GPU_SANITIZERS ?= memcheck racecheck initcheck synccheck
 CPU_SANITIZERS ?= address,undefined thread
 HIP_ARCHITECTURES ?= gfx942
-# ClusterMail sets up two mbarriers with one instruction, which the compiler counts as one.
-COMPUTE_SANITIZER := compute-sanitizer --error-exitcode 1 --num-cuda-barriers 2
 
 # $(call cmake_build,folder,target,options)
 cmake_build = export PATH=$(abspath $(BIN)):$$PATH && \
@@ -19,7 +17,7 @@ ENGINE_TESTS = JAX_PLATFORMS=cpu $(PYTEST) tests/test_engines.py $(ARGS)
 sanitize-gpu: $(VENV)/.installed $(VENV)/.tools
 	$(call cmake_build,gpu,driver_cuda,-DJAXNORM_DRIVERS=ON -DJAXNORM_CUDA=ON)
 	$(ENGINE_TESTS) -k 'not cpu_splits' $(foreach tool,$(GPU_SANITIZERS),--driver \
-	  '$(COMPUTE_SANITIZER) --tool $(tool) build/gpu/cuda/driver_cuda')
+	  'compute-sanitizer --error-exitcode 1 --tool $(tool) build/gpu/cuda/driver_cuda')
 
 sanitize-cpu: $(VENV)/.installed $(VENV)/.tools
 	for kind in $(CPU_SANITIZERS); do \

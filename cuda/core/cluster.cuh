@@ -47,9 +47,12 @@ class ClusterMail {
   // Every thread of the cluster calls this once, before the first exchange.
   JAXNORM_DEVICE void open() {
 #if __CUDA_ARCH__ >= 900
-    if (threadIdx.x < 2) {
-      asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;" ::"r"(
-          address_of(&storage_.arrived[threadIdx.x])));
+    if (threadIdx.x == 0) {
+      // One instruction for each: that is how the compiler counts them for compute-sanitizer.
+      unrolled<2>([&](int side) {
+        asm volatile(
+            "mbarrier.init.shared::cta.b64 [%0], 1;" ::"r"(address_of(&storage_.arrived[side])));
+      });
       asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
     }
     sync_block();

@@ -73,7 +73,7 @@ JAXNORM_DEVICE T narrow(Real value) {
 
 // A run of kLanes lanes owns kPacks consecutive spans of columns, a pack for each lane in each.
 // Every access then covers whole sectors, and a thread's packs lie at constant distances.
-template <int kPacks, int kLanes = kRunLanes>
+template <int kPacks, int kLanes>
 struct Runs {
   static constexpr int kPackStride = kLanes * kPackSize;
 
@@ -137,6 +137,18 @@ struct Pack {
     Pack pack;
     memcpy(&pack, elements, sizeof pack);
     return pack;
+  }
+
+  JAXNORM_DEVICE T operator[](int index) const {
+    if constexpr (sizeof(T) == 2) {
+      uint32_t words[kPackSize / 2];
+      memcpy(words, vector, sizeof words);
+      return {static_cast<uint16_t>(words[index / 2] >> index % 2 * 16)};
+    } else {
+      T elements[kPackSize];
+      memcpy(elements, vector, sizeof elements);
+      return elements[index];
+    }
   }
 
   JAXNORM_DEVICE void store_if(bool wanted, T* target) const {

@@ -35,7 +35,7 @@ class DirectWalk {
         left_(has_row() ? plan.width - first_ : 0),
         left_to_read_(kMasksOverhang<Op> && plan.last_read ? up_to_last_read() : left_),
         streams_(fetch()),
-        team_(plan.tiling.team, storage.team),
+        team_(kForm == DirectForm::kNarrow ? kMinTeam : plan.tiling.team, storage.team),
         mail_(storage.mail) {
     if (!std::is_void_v<Given> && threadIdx.x == 0 && offset_ < plan.burst_end) {
       unrolled<Op::kStreams>([&](int s) {
@@ -72,7 +72,6 @@ class DirectWalk {
   JAXNORM_DEVICE bool next_row() { return ++visits_ == 1; }
   JAXNORM_DEVICE bool has_row() const { return kHasTiles || row_ < plan_.rows; }
   JAXNORM_DEVICE int64_t row() const { return row_; }
-  JAXNORM_DEVICE Count<Real> tile_count() const { return plan_.count; }
   JAXNORM_DEVICE Team<Real>& team() { return team_; }
   JAXNORM_DEVICE int rank_in_row() const { return tile() == 0 ? rank() : kMaxBlockThreads; }
 
@@ -84,10 +83,16 @@ class DirectWalk {
     return opaque(bits);
   }
 
-  template <typename Summary, typename OfTile>
-  JAXNORM_DEVICE bool summarize(Summary& summary, OfTile of_tile) {
-    summary = of_tile();
-    if (kHasTiles) summary = mail_.merge_all(summary, tile(), plan_.tiling.tiles);
+  template <typename Terms>
+  JAXNORM_DEVICE Terms pool(Terms terms) {
+    return kHasTiles ? mail_.merge_all(terms, tile(), plan_.tiling.tiles) : terms;
+  }
+
+  JAXNORM_DEVICE Count<Real> pool_count() const { return plan_.count; }
+
+  template <typename Summary, typename OfPool>
+  JAXNORM_DEVICE bool summarize(Summary& summary, OfPool of_pool) {
+    summary = of_pool();
     return true;
   }
 

@@ -9,11 +9,10 @@ namespace jaxnorm::gpu {
 
 // Each thread copies its own packs to shared memory and reads back only those, so the queue needs
 // no barrier. A warp's vectors are interleaved, which avoids bank conflicts.
-template <typename Types, int kPacks, int kStreams>
+template <typename Types, typename Columns, int kStreams>
 class Prefetch {
-  using Real = typename Types::Real;
-  using Columns = Tile<Real, kPacks>;
   using Held = typename Columns::Held;
+  static constexpr int kPacks = Held::kSize / kPackSize;
 
  public:
   JAXNORM_DEVICE Prefetch(const Streams& streams, uint4* shared)

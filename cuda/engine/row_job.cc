@@ -7,11 +7,10 @@
 namespace jaxnorm::gpu {
 namespace {
 
-RowWork work_of(const RowJob& job, const RowKernels& kernels) {
+RowWork work_of(const RowJob& job, const RowForms& forms) {
   RowWork work{
       .width = job.layout.width,
-      .max_packs = kernels.max_packs,
-      .tiled_packs = kernels.tiled_packs,
+      .forms = forms,
       .stream_bytes = 0,
       .sum_bytes = std::ranges::any_of(job.sums, &Buffer::data) ? size_of(job.arithmetic) : 0,
       .reduces = job.summaries > 0};
@@ -70,45 +69,55 @@ Bursts plan_bursts(const WalkPlan& plan, const RowSchedule& schedule) {
   return bursts;
 }
 
-}  // namespace
-
-RowTiling tiling_of(const RowJob& job, const RowKernels& kernels) {
-  return plan_tiling(work_of(job, kernels), job.tuning, current_limits());
+const void* kernel_for(const RowKernels& kernels, const RowTiling& tiling) {
+  if (tiling.is_narrow()) return kernels.narrow[tiling.packs];
+  const void* one_tile = tiling.tiles == 1 ? kernels.one_tile[tiling.packs] : nullptr;
+  return one_tile ? one_tile : kernels.tiled;
 }
 
-void run_row_job(const RowJob& job, const RowTiling& tiling, const RowKernels& kernels,
-                 WalkPlan& plan, const void* argument, Workspace workspace, Stream stream) {
+}  // namespace
+
+RowTiling tiling_of(const RowJob& job, const RowForms& forms) {
+  return plan_tiling(work_of(job, forms), job.tuning, current_limits());
+}
+
+void run_row_job(const RowJob& job, const RowKernels& kernels, WalkPlan& plan, const void* argument,
+                 Workspace workspace, Stream stream) {
   const DeviceLimits limits = current_limits();
   const RowLayout& layout = job.layout;
-  const RowWork work = work_of(job, kernels);
-  const void* one_tile = tiling.tiles == 1 ? kernels.one_tile[tiling.packs] : nullptr;
-  const void* kernel = one_tile ? one_tile : kernels.tiled;
+  const RowWork work = work_of(job, kernels.forms);
+  const RowTiling tiling = plan_tiling(work, job.tuning, limits);
+  const void* kernel = kernel_for(kernels, tiling);
   LaunchShape shape{.threads = tiling.block_threads,
                     .shared_bytes = tiling.shared_bytes,
                     .cluster_blocks = tiling.join == Join::kCluster ? tiling.tiles : 1};
-
   plan = {};
   plan.layout = layout;
   plan.tiling = tiling;
+  plan.last_read = job.last_read;
+  const auto schedule_for = [&](const RowTuning& tuning, int64_t max_parts) {
+    const RowSchedule schedule =
+        plan_schedule(layout, tiling, tuning, resident_blocks(kernel, shape), max_parts,
+                      read_ahead_bytes(limits) / work.stream_bytes);
+    shape.blocks = schedule.blocks;
+    plan.streams = lay_out_streams(job, tiling, limits.warp_size, schedule.keeps_phase);
+    assign_rows(plan, schedule);
+    return schedule;
+  };
+
   if (tiling.join == Join::kWorkspace) {
     plan.summaries = SummaryTable::in(workspace, layout.rows(), tiling.tiles, job.arithmetic);
+    schedule_for(kReadOnlyTuning, layout.steps);
+    for (; plan.known_summaries < job.summaries; ++plan.known_summaries) {
+      launch(kernel, shape, argument, stream);
+      const MergeArguments merge{plan.summaries, plan.known_summaries};
+      launch(kernels.merge[merge.index], {.blocks = layout.rows(), .threads = limits.warp_size},
+             &merge, stream);
+    }
   }
-  const RowSchedule schedule = plan_schedule(
-      layout, tiling, job.tuning, resident_blocks(kernel, shape),
-      parts_that_fit(layout, job.sums, workspace), read_ahead_bytes(limits) / work.stream_bytes);
-  shape.blocks = schedule.blocks;
-  plan.streams = lay_out_streams(job, tiling, limits.warp_size, schedule.keeps_phase);
-  assign_rows(plan, schedule);
-  plan.last_read = job.last_read;
+  const RowSchedule schedule =
+      schedule_for(job.tuning, parts_that_fit(layout, job.sums, workspace));
   if (!job.last_read) plan.bursts = plan_bursts(plan, schedule);
-
-  for (; tiling.join == Join::kWorkspace && plan.known_summaries < job.summaries;
-       ++plan.known_summaries) {
-    launch(kernel, shape, argument, stream);
-    const MergeArguments merge{plan.summaries, plan.known_summaries};
-    launch(kernels.merge[merge.index], {.blocks = layout.rows(), .threads = limits.warp_size},
-           &merge, stream);
-  }
   const PartialSums sums = place_sums(layout.groups, layout.width, job.sums, schedule.parts,
                                       workspace, plan.partial_sums);
   launch(kernel, shape, argument, stream);

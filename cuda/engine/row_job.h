@@ -34,11 +34,11 @@ struct RowJob {
 
 // An operation's compiled kernels.
 struct RowKernels {
-  int max_packs;
-  int tiled_packs;
-  const void* one_tile[kMaxPacks + 1];  // By packs. Null where `tiled` has to serve.
-  const void* tiled;                    // With tiled_packs.
-  const void* merge[kMaxSummaries];     // For each summary; they take MergeArguments.
+  RowForms forms;
+  const void* narrow[kMaxPacks + 1] = {};    // By packs.
+  const void* one_tile[kMaxPacks + 1] = {};  // Null where `tiled` has to serve.
+  const void* tiled = nullptr;
+  const void* merge[kMaxSummaries] = {};  // For each summary; they take MergeArguments.
 };
 
 struct MergeArguments {
@@ -46,10 +46,10 @@ struct MergeArguments {
   int index;
 };
 
-RowTiling tiling_of(const RowJob& job, const RowKernels& kernels);
+RowTiling tiling_of(const RowJob& job, const RowForms& forms);
 
 // `plan` is the part of the kernels' `argument` that is filled in here.
-void run_row_job(const RowJob& job, const RowTiling& tiling, const RowKernels& kernels,
-                 WalkPlan& plan, const void* argument, Workspace workspace, Stream stream);
+void run_row_job(const RowJob& job, const RowKernels& kernels, WalkPlan& plan, const void* argument,
+                 Workspace workspace, Stream stream);
 
 }  // namespace jaxnorm::gpu

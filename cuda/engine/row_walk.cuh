@@ -6,7 +6,7 @@
 //   auto scale = walk.columns(parameter);
 //   while (walk.next_row()) {
 //     auto x = walk.read(stream);
-//     if (!walk.summarize(summary, [&] { return /* this tile's summary */; })) continue;
+//     if (!walk.summarize(summary, [&] { return walk.pool(/* this tile's summary */); })) continue;
 //     walk.write(result, values);
 //   }
 //   walk.store_sum(index, sums);
@@ -19,22 +19,26 @@
 
 namespace jaxnorm::gpu {
 
-// kTiled: whether a row may have several tiles.
-template <typename Op, int kPacks, bool kTiled>
+// kTiled: a row may have several tiles.
+enum class WalkForm { kNarrow, kOneTile, kTiled };
+
+template <typename Op, WalkForm kForm, int kPacks>
 class RowWalk {
+  static constexpr bool kNarrow = kForm == WalkForm::kNarrow, kTiled = kForm == WalkForm::kTiled;
   using Types = typename Op::Types;
-  using Columns = Tile<typename Types::Real, kPacks>;
+  using Columns = Tile<typename Types::Real, kPacks, kNarrow ? kMinTeam : kRunLanes>;
 
  public:
   using Real = typename Types::Real;
   using Held = Values<Real, kPacks>;
   static constexpr bool kHasTiles = kTiled, kIsDirect = false;
+  static constexpr int kPackStride = Columns::kPackStride;
 
   JAXNORM_DEVICE RowWalk(const WalkPlan& plan, WalkStorage<Real>& storage, uint4* shared)
       : plan_(plan),
         storage_(storage),
         shared_(shared),
-        team_(plan.tiling.team, storage.team),
+        team_(kNarrow ? kMinTeam : plan.tiling.team, storage.team),
         mail_(storage.mail),
         queue_(plan.streams, shared),
         group_(group_of(team_index())),
@@ -48,7 +52,7 @@ class RowWalk {
       queue_.push(tile_, offset_ + ahead * plan.element_step, ahead < rows_left_);
     }
     tile_.set_leads_bursts(threadIdx.x == 0 && plan.bursts.count > 0 && aim_bursts());
-    if (kTiled && plan.tiling.join == Join::kCluster) mail_.open();
+    if (join() == Join::kCluster) mail_.open();
     advance(-1);
   }
 
@@ -82,8 +86,7 @@ class RowWalk {
   template <typename Body>
   JAXNORM_DEVICE void at_column(int64_t column, Body body) const {
     const uint64_t distance = column - first_column();
-    if (distance > Columns::distance(Held::kSize - 1) ||
-        distance % Columns::kPackStride >= kPackSize)
+    if (distance > Columns::distance(Held::kSize - 1) || distance % kPackStride >= kPackSize)
       return;
     unrolled<Held::kSize>([&](int i) {
       if (static_cast<int>(distance) == Columns::distance(i)) body(i);
@@ -114,7 +117,6 @@ class RowWalk {
   JAXNORM_DEVICE bool has_next_row() const { return rows_left_ > 1; }
   JAXNORM_DEVICE int64_t row() const { return row_; }
   JAXNORM_DEVICE int64_t next_row_index() const { return row_ + plan_.row_step; }
-  JAXNORM_DEVICE Count<Real> tile_count() const { return Count<Real>(tile_.size()); }
   JAXNORM_DEVICE Team<Real>& team() { return team_; }
   // The thread's number among all that work on its row, as far as the first tile goes.
   JAXNORM_DEVICE int rank_in_row() const { return tile_index() == 0 ? rank() : kMaxBlockThreads; }
@@ -135,24 +137,32 @@ class RowWalk {
     return tile_.is_live(i / kPackSize) ? value : 0;
   }
 
-  // Merges `of_tile()` over the row's tiles. False means that the row is to be left for now: a
-  // later launch comes back to it with the summary. kIndex numbers an operation's summaries.
-  template <int kIndex = 0, typename Summary, typename OfTile>
-  JAXNORM_DEVICE bool summarize(Summary& summary, OfTile of_tile) {
+  // Merges the team's `terms` with those of the other tiles that a cluster holds, if there are any.
+  // One of the team's own reductions must come before each call.
+  template <typename Terms>
+  JAXNORM_DEVICE Terms pool(Terms terms) {
+    if (join() != Join::kCluster) return terms;
+    return mail_.merge_all(terms, tile_index(), plan_.tiling.tiles);
+  }
+
+  // How many of the row's columns are pooled.
+  JAXNORM_DEVICE Count<Real> pool_count() const {
+    return Count<Real>(join() == Join::kCluster ? int(plan_.layout.width) : tile_.size());
+  }
+
+  // Merges `of_pool()` over the whole row. False means that the row is to be left for now: a later
+  // launch comes back to it with the summary. kIndex numbers an operation's summaries.
+  template <int kIndex = 0, typename Summary, typename OfPool>
+  JAXNORM_DEVICE bool summarize(Summary& summary, OfPool of_pool) {
     static_assert(kIndex < kMaxSummaries && sizeof(Summary) <= kMaxSummarySize * sizeof(Real));
-    const Join join = kTiled ? plan_.tiling.join : Join::kNone;
-    if (join == Join::kWorkspace && kIndex < plan_.known_summaries) {
+    if (join() == Join::kWorkspace && kIndex < plan_.known_summaries) {
       summary = plan_.summaries.template merged<Summary>(row_, kIndex);
       return true;
     }
-    summary = of_tile();
-    if (join == Join::kCluster) {
-      summary = mail_.merge_all(summary, tile_index(), plan_.tiling.tiles);
-    } else if (join == Join::kWorkspace) {
-      if (threadIdx.x == 0) plan_.summaries.template of_tile<Summary>(row_, tile_index()) = summary;
-      return false;
-    }
-    return true;
+    summary = of_pool();
+    if (join() != Join::kWorkspace) return true;
+    if (threadIdx.x == 0) plan_.summaries.template of_tile<Summary>(row_, tile_index()) = summary;
+    return false;
   }
 
   // The whole warp calls it.
@@ -205,6 +215,7 @@ class RowWalk {
   }
 
  private:
+  JAXNORM_DEVICE Join join() const { return kTiled ? plan_.tiling.join : Join::kNone; }
   JAXNORM_DEVICE int team_in_block() const { return threadIdx.x >> plan_.team_shift; }
   JAXNORM_DEVICE int rank() const { return threadIdx.x & ((1 << plan_.team_shift) - 1); }
   JAXNORM_DEVICE int tile_index() const { return kTiled ? blockIdx.x % plan_.tiling.tiles : 0; }
@@ -246,8 +257,8 @@ class RowWalk {
   JAXNORM_DEVICE void burst() const {
     const Bursts& bursts = plan_.bursts;
     const uint64_t offset = offset_ + storage_.burst_lead;
-    const int spared_steps =
-        bursts.teams_ahead ? 0 : plan_.tiling.stages;  // Beyond the walk's end.
+    // A block's own last steps would ask for rows beyond its walk.
+    const int spared_steps = bursts.teams_ahead ? 0 : plan_.tiling.stages;
     if (rows_left_ <= spared_steps || offset > bursts.last_offset) return;
 #pragma unroll 1
     for (int i = 0; i < bursts.count; ++i) {
@@ -267,7 +278,7 @@ class RowWalk {
   uint4* shared_;
   Team<Real> team_;
   ClusterMail mail_;
-  Prefetch<Types, kPacks, Op::kStreams> queue_;
+  Prefetch<Types, Columns, Op::kStreams> queue_;
   uint32_t group_;
   int64_t row_;
   Columns tile_;

@@ -4,6 +4,7 @@
 //   Types, Real                  its arrays' types (pack.cuh) and its arithmetic
 //   kMaxPacks                    how much of a row a thread can hold
 //   kTiledPacks                  optionally, less for a row that has several tiles
+//   kNeverNarrow                 optionally, that narrow rows are too rare for kernels of their own
 //   kResidentThreads             optionally, more than a block, to bound its registers
 //   kMasksOverhang               optionally, that it needs no zeros outside the row
 //   kDirect                      optionally, that it uses only what direct_walk.cuh offers
@@ -35,12 +36,12 @@ template <typename Op>
   requires requires { Op::kResidentThreads; }
 constexpr int kResidentThreads<Op> = Op::kResidentThreads;
 
-template <typename Op, int kPacks, bool kTiled>
+template <typename Op, WalkForm kForm, int kPacks>
 JAXNORM_KERNEL(kResidentThreads<Op>, 1)
 jaxnorm_rows(JAXNORM_ARGUMENT RowArguments<WalkPlan, Op> arguments) {
   __shared__ WalkStorage<typename Op::Real> storage;
   extern __shared__ uint4 queue[];
-  RowWalk<Op, kPacks, kTiled> walk(arguments.plan, storage, queue);
+  RowWalk<Op, kForm, kPacks> walk(arguments.plan, storage, queue);
   arguments.op(walk);
 }
 
@@ -71,6 +72,16 @@ constexpr int kTiledPacks = Op::kMaxPacks;
 template <typename Op>
   requires requires { Op::kTiledPacks; }
 constexpr int kTiledPacks<Op> = Op::kTiledPacks;
+
+template <typename Op>
+constexpr bool kNeverNarrow = false;
+template <typename Op>
+  requires requires { Op::kNeverNarrow; }
+constexpr bool kNeverNarrow<Op> = Op::kNeverNarrow;
+
+// Types of over 16 bits have the time for a larger team's idle lanes.
+template <typename Op>
+constexpr RowForms kForms{Op::kMaxPacks, kTiledPacks<Op>, !kNeverNarrow<Op> && Op::Types::kUniform};
 
 template <typename Op>
 constexpr Direct kDirect = Direct::kNever;
@@ -111,11 +122,16 @@ DirectKernels direct_kernels_of() {
 
 template <typename Op>
 RowKernels kernels_of() {
-  RowKernels kernels{Op::kMaxPacks, kTiledPacks<Op>, {}, {}, {}};
-  kernels.tiled = address_of(jaxnorm_rows<Op, kTiledPacks<Op>, true>);
+  RowKernels kernels{.forms = kForms<Op>};
+  kernels.tiled = address_of(jaxnorm_rows<Op, WalkForm::kTiled, kTiledPacks<Op>>);
+  if constexpr (kForms<Op>.has_narrow) {
+    for_packs<2, Op::kMaxPacks>([&]<int kPacks>() {
+      kernels.narrow[kPacks] = address_of(jaxnorm_rows<Op, WalkForm::kNarrow, kPacks>);
+    });
+  }
   if constexpr (sizeof(typename Op::Real) == 4) {  // float64 is untuned: one kernel serves it.
     for_packs<1, Op::kMaxPacks>([&]<int kPacks>() {
-      kernels.one_tile[kPacks] = address_of(jaxnorm_rows<Op, kPacks, false>);
+      kernels.one_tile[kPacks] = address_of(jaxnorm_rows<Op, WalkForm::kOneTile, kPacks>);
     });
   }
   [&]<typename... Summary>(std::tuple<Summary...>*) {
@@ -129,7 +145,7 @@ RowKernels kernels_of() {
 template <typename Op>
 bool try_direct_rows(const Op& op, const RowJob& job, Stream stream) {
   if constexpr (Op::Types::kUniform && kDirect<Op> != Direct::kNever) {
-    const RowTiling walked = tiling_of(job, {Op::kMaxPacks, kTiledPacks<Op>});
+    const RowTiling walked = tiling_of(job, kForms<Op>);
     RowArguments<DirectPlan, Op> arguments{{}, op};
     return run_direct_job(job, walked, direct_kernels_of<Op>(), arguments.plan, &arguments, stream);
   }
@@ -139,9 +155,8 @@ bool try_direct_rows(const Op& op, const RowJob& job, Stream stream) {
 template <typename Op>
 void run_rows(const Op& op, const RowJob& job, Workspace workspace, Stream stream) {
   if (try_direct_rows(op, job, stream)) return;
-  const RowKernels kernels = kernels_of<Op>();
   RowArguments<WalkPlan, Op> arguments{{}, op};
-  run_row_job(job, tiling_of(job, kernels), kernels, arguments.plan, &arguments, workspace, stream);
+  run_row_job(job, kernels_of<Op>(), arguments.plan, &arguments, workspace, stream);
 }
 
 }  // namespace jaxnorm::gpu

@@ -9,11 +9,11 @@ namespace jaxnorm::gpu {
 
 // Packs start at multiples of 8 in the whole array. With an odd width the first and last therefore
 // hang over the row's ends: they are *partial*. Packs wholly outside the row are *dead*.
-template <typename Real, int kPacks>
+template <typename Real, int kPacks, int kLanes>
 class Tile {
  public:
   using Held = Values<Real, kPacks>;
-  static constexpr int kPackStride = Runs<kPacks>::kPackStride;
+  static constexpr int kPackStride = Runs<kPacks, kLanes>::kPackStride;
 
   // The distance from the thread's first column to its element i.
   JAXNORM_DEVICE static constexpr int distance(int i) {
@@ -27,7 +27,7 @@ class Tile {
     const int64_t start = int64_t{tile} * tile_width - lead;
     begin_ = greater<int64_t>(start, 0);
     size_ = greater<int64_t>(lesser(start + tile_width, width) - begin_, 0);
-    first_ = static_cast<int>(start - begin_) + Runs<kPacks>::first_column(rank);
+    first_ = static_cast<int>(start - begin_) + Runs<kPacks, kLanes>::first_column(rank);
     if (vectorized && first_ >= 0 && first_ + distance(Held::kSize - 1) < size_) {
       valid_ = Held::kEveryElement;
       flags_ = kEveryPack << kLive | kEveryPack << kWhole;
@@ -136,13 +136,13 @@ class Tile {
   JAXNORM_DEVICE void store_if(bool wanted, T* target, const Held& values) const {
     if constexpr (sizeof(T) == 4) store_by_lines(wanted, target, values);
     if (!wanted) return;
-    if constexpr (sizeof(T) != 4) {
-      unrolled<kPacks>([&](int p) {
-        Pack<T>::from(values.pack(p)).store_if(has(kWhole, p), target + p * kPackStride);
-      });
-    }
+    Pack<T> packs[kPacks];
+    unrolled<kPacks>([&](int p) {
+      packs[p] = Pack<T>::from(values.pack(p));
+      if (sizeof(T) != 4) packs[p].store_if(has(kWhole, p), target + p * kPackStride);
+    });
     for_ragged([&](int i, bool inside) {
-      if (inside) target[distance(i)] = narrow<T>(values[i]);
+      if (inside) target[distance(i)] = packs[i / kPackSize][i % kPackSize];
     });
   }
 

@@ -67,7 +67,7 @@ class BranchValue {
   }
 
   Activation activation_;
-  std::conditional_t<(kParts & kMask) != 0, Mask<Real, Held::kSize / kPackSize>, Unused> mask_;
+  std::conditional_t<(kParts & kMask) != 0, Mask<Walk>, Unused> mask_;
   decltype(columns_if<kHasBias>(std::declval<Walk>(), {})) bias_;
   Held gate_;
 };
@@ -121,7 +121,7 @@ class BranchGradient {
 
  private:
   const DropoutBackward& add_;
-  Mask<Real, Held::kSize / kPackSize> mask_;
+  Mask<Walk> mask_;
   Held bias_;
   Held gate_;
   Held dbias_{};

@@ -18,6 +18,7 @@ struct DropoutBackwardOp {
   enum { kDtotal, kX };
   static constexpr int kStreams = kParts == kLinearParts ? 1 : 2;
   static constexpr int kMaxPacks = max_packs<Types>(kParts == kLinearParts ? 4 : 2, 1);
+  static constexpr bool kNeverNarrow = true;
 
   DropoutBackward add;
 

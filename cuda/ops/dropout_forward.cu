@@ -18,6 +18,7 @@ struct DropoutForwardOp {
   enum { kX, kResidual };
   static constexpr int kStreams = kParts == kAloneParts ? 1 : 2;
   static constexpr int kMaxPacks = max_packs<Types>(kParts == kAloneParts ? 4 : 2, 2);
+  static constexpr bool kNeverNarrow = true;
 
   DropoutForward add;
 

@@ -3,18 +3,19 @@
 
 #include "common/dropout.h"
 #include "common/philox.h"
-#include "cuda/engine/tile.cuh"
+#include "cuda/core/pack.cuh"
 
 namespace jaxnorm::gpu {
 
-template <typename Real, int kPacks>
+template <typename Walk>
 class Mask {
+  using Real = typename Walk::Real;
+  static constexpr int kPacks = Walk::Held::kSize / kPackSize;
   static_assert(kPackSize == kDrawSize);
-  static constexpr int kDrawStride = Tile<Real, kPacks>::kPackStride / kDrawSize;
+  static constexpr int kDrawStride = Walk::kPackStride / kDrawSize;
 
  public:
   // Before the walk's first row.
-  template <typename Walk>
   JAXNORM_DEVICE Mask(const Walk& walk, const Dropout& dropout)
       : dropout_(dropout, walk.layout(), walk.group()),
         index_step_(walk.step_increment() * dropout_.step_stride),

@@ -59,7 +59,8 @@ struct NormGradient {
       if (kGeneral && !emits) continue;
 
       Sums sums;
-      if (!walk.summarize(sums, [&] { return tile_sums(walk, g, normalised, centered); })) continue;
+      if (!walk.summarize(sums, [&] { return pooled_sums(walk, g, normalised, centered); }))
+        continue;
       NormGradientLine<Real> line(sums, rstd, per_column);
       if (kGeneral && walk.has_row()) line.add_stats_cotangents(norm, walk.row(), rstd, per_column);
       if constexpr (Variant::kHasBias && Held::kSize > 2 * kPackSize) {
@@ -78,16 +79,19 @@ struct NormGradient {
 
  private:
   template <typename Walk, typename Held>
-  JAXNORM_DEVICE static Sums tile_sums(Walk& walk, const Held& g, const Held& normalised,
-                                       bool centered) {
+  JAXNORM_DEVICE static Sums pooled_sums(Walk& walk, const Held& g, const Held& normalised,
+                                         bool centered) {
     Sums chain[2];  // Two chains halve the latency.
     unrolled<Held::kSize>([&](int i) {
       chain[i % 2] = {chain[i % 2].g + g[i], fma(g[i], normalised[i], chain[i % 2].g_normalised)};
     });
     Sums sums = merge(chain[0], chain[1]);
-    if (!centered) return {0, walk.team().sum(sums.g_normalised)};
-    walk.team().sum_both(sums.g, sums.g_normalised);
-    return sums;
+    if (centered) {
+      walk.team().sum_both(sums.g, sums.g_normalised);
+    } else {
+      sums = {0, walk.team().sum(sums.g_normalised)};
+    }
+    return walk.pool(sums);
   }
 };
 

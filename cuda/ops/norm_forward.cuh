@@ -3,8 +3,8 @@
 
 #include "cuda/engine/rows.cuh"
 #include "cuda/ops/norm_variant.cuh"
+#include "cuda/ops/pooled_moments.cuh"
 #include "cuda/ops/quantizer.cuh"
-#include "cuda/ops/tile_moments.cuh"
 
 namespace jaxnorm::gpu {
 
@@ -16,6 +16,7 @@ struct Normaliser {
                                        std::tuple<Moments<Real>>>;
   // Quantising or drawing a mask leaves no instructions to spare for a direct kernel.
   static constexpr Direct kDirect = kQuantized ? Direct::kNever : Direct::kWithParameters;
+  static constexpr bool kNeverNarrow = kQuantized;
 
   NormForward norm;
   Real epsilon;
@@ -31,7 +32,7 @@ struct Normaliser {
     const bool centered = Variant::centered(norm.centered);
     const auto bias = columns_if<Variant::kHasBias>(walk, norm.affine.bias);
     const auto scale = walk.factors(norm.affine.scale, scale_offset);
-    const Count<Real> count = walk.tile_count();
+    const Count<Real> count = walk.pool_count();
     const RowWriter<Real, 4> stats(walk, {norm.stats.mean.data, norm.stats.correction.data,
                                           norm.stats.rstd.data, norm.variance.data});
     const std::conditional_t<kQuantized, Quantizer<1, Walk>, Unused> quantizer(walk,
@@ -40,7 +41,7 @@ struct Normaliser {
     while (walk.next_row()) {
       Held x = load();
       Moments<Real> moments;
-      if (!walk.summarize(moments, [&] { return tile_moments(walk, x, centered, count); }))
+      if (!walk.summarize(moments, [&] { return pooled_moments(walk, x, centered, count); }))
         continue;
       const Real rstd = moments.rstd(epsilon);
       stats.write(walk, {moments.mean, moments.correction, rstd, moments.variance()});

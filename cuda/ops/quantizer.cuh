@@ -25,7 +25,7 @@ class Quantizer {
     float scale = given_scale_;
     if (!q.given_scale) {
       Magnitude<Real> largest;
-      if (!walk.template summarize<kSummary>(largest, [&] { return tile_magnitude(walk, y); }))
+      if (!walk.template summarize<kSummary>(largest, [&] { return pooled_magnitude(walk, y); }))
         return;
       scale = q.scale_for(largest.value);
       if (stores_scale_ && walk.has_row())
@@ -52,7 +52,7 @@ class Quantizer {
   }
 
  private:
-  JAXNORM_DEVICE static Magnitude<Real> tile_magnitude(Walk& walk, Held& y) {
+  JAXNORM_DEVICE static Magnitude<Real> pooled_magnitude(Walk& walk, Held& y) {
     walk.fill_overhang(y, 0);
     Real largest = 0;
     unrolled<kPacks>([&](int p) {
@@ -60,7 +60,7 @@ class Quantizer {
       unrolled<kPackSize - 1>([&](int e) { in_pack = max_or_nan(in_pack, abs(y.pack(p)[e + 1])); });
       largest = max_or_nan(largest, walk.if_live(p * kPackSize, in_pack));
     });
-    return {walk.team().max(largest)};
+    return walk.pool(Magnitude<Real>{walk.team().max(largest)});
   }
 
   const Quantization& quantization_;

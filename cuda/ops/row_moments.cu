@@ -2,7 +2,7 @@
 #include "cuda/engine/fold.cuh"
 #include "cuda/engine/rows.cuh"
 #include "cuda/ops/ops.h"
-#include "cuda/ops/tile_moments.cuh"
+#include "cuda/ops/pooled_moments.cuh"
 #include "cuda/ops/variants.cuh"
 
 namespace jaxnorm::gpu {
@@ -25,7 +25,7 @@ struct HeldMomentsOp {
   JAXNORM_DEVICE void operator()(Walk& walk) const {
     const RowWriter<Real, 4> writer(
         walk, {stats.mean.data, stats.correction.data, stats.rstd.data, variance.data});
-    const Moments<Real> moments = tile_moments(walk, walk.read(kX), true, walk.tile_count());
+    const Moments<Real> moments = pooled_moments(walk, walk.read(kX), true, walk.pool_count());
     writer.write(walk,
                  {moments.mean, moments.correction, moments.rstd(epsilon), moments.variance()});
   }

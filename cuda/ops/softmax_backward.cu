@@ -41,10 +41,10 @@ struct FromResult : SoftmaxGradient<Types> {
       // Where y is 0 the cotangent may be anything, as that of a logarithm is.
       unrolled<kSize>([&](int i) { d[i] = y[i] == 0 ? 0 : y[i] * d[i]; });
       Sum<Real> mean;
-      const auto of_tile = [&] {
-        return Sum<Real>{walk.team().sum(sum_of<kSize>([&](int i) { return d[i]; }))};
+      const auto of_pool = [&] {
+        return walk.pool(Sum<Real>{walk.team().sum(sum_of<kSize>([&](int i) { return d[i]; }))});
       };
-      if (!walk.summarize(mean, of_tile)) continue;
+      if (!walk.summarize(mean, of_pool)) continue;
       if (__builtin_expect(mean.value - mean.value == 0, true)) {
         unrolled<kSize>([&](int i) { d[i] = fma(-y[i], mean.value, d[i]); });
       } else {
@@ -93,10 +93,10 @@ struct FromLogits : SoftmaxGradient<Types> {
       d.mask(counted, 0);
 
       Sum<Real> total;
-      const auto of_tile = [&] {
-        return Sum<Real>{walk.team().sum(sum_of<kSize>([&](int i) { return d[i]; }))};
+      const auto of_pool = [&] {
+        return walk.pool(Sum<Real>{walk.team().sum(sum_of<kSize>([&](int i) { return d[i]; }))});
       };
-      if (!walk.summarize(total, of_tile)) continue;
+      if (!walk.summarize(total, of_pool)) continue;
       unrolled<kSize>([&](int i) { d[i] = fma(-p[i], total.value, d[i]); });
       d.mask(counted, 0);
       if (kGeneral && this->wants_dbias) unrolled<kSize>([&](int i) { dbias[i] += d[i]; });

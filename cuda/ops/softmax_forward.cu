@@ -46,15 +46,16 @@ struct SoftmaxForwardOp {
       // Softmax turns z into the tile's exponentials. Log-softmax keeps it.
       ExpSum<Real> row, tile;
       bool has_tile = false;
-      const auto of_tile = [&] {
+      const auto of_pool = [&] {
         const Real maximum = walk.team().max(largest_of(z, kLowest<Real>));
         const Real sum =
             log ? sum_of<kSize>([&](int i) { return exp_below(z[i], maximum); })
                 : sum_of<kSize>([&](int i) { return z[i] = exp_below(z[i], maximum); });
         has_tile = true;
-        return tile = {maximum, walk.team().sum(sum)};
+        tile = {maximum, walk.team().sum(sum)};
+        return walk.pool(tile);
       };
-      if (!walk.summarize(row, of_tile)) continue;
+      if (!walk.summarize(row, of_pool)) continue;
       const Real log_sum = log || saved.log_sum ? row.log_sum() : 0;
       stats.write(walk, {row.maximum, log_sum});
       if (!Types::kUniform && !y) continue;

@@ -14,9 +14,9 @@ inline constexpr int kMaxClusterBlocks = 16;
 // Rows in a team's queue: the current one and those on their way.
 inline constexpr int kMinStages = 2;
 inline constexpr int kMaxStages = 3;
-// Lanes whose packs are neighbours: 128 bytes of a 16-bit type. Only a team with one pack for each
-// thread can be smaller than such a run.
+// Lanes whose packs are neighbours: 128 bytes of a 16-bit type.
 inline constexpr int kRunLanes = 8;
+// With several packs for each thread, so small a team is *narrow*, and has kernels of its own.
 inline constexpr int kMinTeam = 4;
 // What reductions and cluster messages may take beside a plan's own shared memory.
 inline constexpr int kStaticSharedBytes = 3072;

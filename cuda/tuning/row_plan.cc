@@ -14,6 +14,8 @@ namespace {
 // Blocks ask for later blocks' rows in a grid of at least this many waves, whose walks are at most
 // this long.
 constexpr int kWavesToReadAhead = 3, kWalkToReadAhead = 4;
+// Shorter walks spend more on their parameters than an even wave saves.
+constexpr int kShortestTiledWalk = 8;
 
 // Packs start at multiples of 8 in the whole array, so a row may begin up to 7 elements into one.
 int64_t packs_in_row(int64_t width) {
@@ -32,9 +34,12 @@ int alignment_for(int64_t width, const RowTiling& tiling) {
   return alignment;
 }
 
-int64_t team_for(int64_t row_packs, int packs, int warp_size) {
-  const int64_t threads =
-      std::max<int64_t>(ceil_div<int64_t>(row_packs, packs), packs == 1 ? kMinTeam : kRunLanes);
+int64_t team_for(const RowWork& work, int packs, int warp_size) {
+  // A warp's work for each row hardly depends on the width, so short rows need many in a warp.
+  // Whole packs beyond two for each thread are better read in whole lines.
+  const bool narrow = work.forms.has_narrow && (packs == 2 || work.width % kPackSize != 0);
+  const int64_t threads = std::max<int64_t>(ceil_div<int64_t>(packs_in_row(work.width), packs),
+                                            narrow || packs == 1 ? kMinTeam : kRunLanes);
   return threads <= warp_size ? std::bit_ceil<uint64_t>(threads)
                               : round_up<int64_t>(threads, warp_size);
 }
@@ -57,12 +62,60 @@ int largest_team(const RowWork& work, int packs, int shared_bytes, int warp_size
   return std::min(kMaxBlockThreads / (work.reduces ? 1 : 2), fitting / warp_size * warp_size);
 }
 
+// For a row that no team can hold.
+RowTiling in_tiles(const RowWork& work, const RowTuning& tuning, const DeviceLimits& limits) {
+  const int warp = limits.warp_size, packs = work.forms.tiled_packs;
+  const int largest =
+      largest_team(work, packs, limits.shared_bytes_per_block - kStaticSharedBytes, warp);
+  const int smallest =
+      work.reduces ? ceil_div(narrowest_tile(work.stream_bytes), packs * kPackSize) : 1;
+  if (largest < smallest) throw std::runtime_error("the device has too little shared memory");
+  const int64_t threads = ceil_div<int64_t>(packs_in_row(work.width), packs);
+  const auto cut_into = [&](int64_t tiles, Join join) {
+    if (tiles > std::numeric_limits<int32_t>::max()) throw std::invalid_argument("x is too wide");
+    RowTiling tiling{};
+    tiling.packs = packs;
+    tiling.team = round_up<int64_t>(ceil_div(threads, tiles), warp);
+    tiling.tiles = ceil_div<int64_t>(threads, tiling.team);
+    tiling.join = join;
+    return tiling;
+  };
+
+  const int small = overridden(Override::block_threads, tuning.tile_threads);
+  const int64_t wanted = ceil_div<int64_t>(threads, small);
+  const int most =
+      std::min(overridden(Override::most_tiles, tuning.most_small_tiles), limits.cluster_blocks);
+  const bool all_or_none = wanted > most && tuning.most_small_tiles < kMaxClusterBlocks;
+  const int64_t tiles = std::max(ceil_div<int64_t>(threads, largest),
+                                 all_or_none ? 0 : std::min<int64_t>(wanted, most));
+  if (!work.reduces) return cut_into(tiles, Join::kNone);
+  const int most_joined = work.width % kPackSize != 0
+                              ? overridden(Override::most_tiles, tuning.most_ragged_tiles)
+                              : kMaxClusterBlocks;
+  if (tiles <= std::min(most_joined, limits.cluster_blocks)) return cut_into(tiles, Join::kCluster);
+  return cut_into(ceil_div<int64_t>(threads, std::clamp(small, smallest, largest)),
+                  Join::kWorkspace);
+}
+
+// A row of many tiles leaves room for few walkers, so one more or less can idle half the device.
+// This is the first multiple of `unit` from `parts` on that fills its waves, or else the best.
+int64_t filling_waves(int64_t parts, int64_t unit, int64_t most, int64_t blocks_for_part,
+                      int resident_blocks) {
+  const auto use = [&](int64_t count) {
+    const int64_t blocks = count * blocks_for_part;
+    return 1.0 * blocks / round_up<int64_t>(blocks, std::max(resident_blocks, 1));
+  };
+  int64_t best = parts;
+  for (int more = 1; more <= 8 && parts + more * unit <= most && use(best) < 0.9; ++more) {
+    if (use(parts + more * unit) > use(best)) best = parts + more * unit;
+  }
+  return best;
+}
+
 int longest_walk(const RowLayout& layout, const RowTiling& tiling, const RowTuning& tuning) {
   const bool alone = tiling.block_threads > kMaxBlockThreads / 2;
   if (tiling.join == Join::kCluster) return tuning.cluster_walk;
-  if (layout.width % kPackSize != 0) {
-    return tiling.join == Join::kWorkspace ? std::min(tuning.ragged_walk, 16) : tuning.ragged_walk;
-  }
+  if (layout.width % kPackSize != 0) return tuning.ragged_walk;
   const bool uneven = alone || layout.groups > 1 ||
                       8 * layout.width < 7 * int64_t{tiling.tiles} * tiling.tile_width();
   return uneven || tiling.team * tiling.packs <= kRunLanes ? tuning.uneven_walk : tuning.plain_walk;
@@ -73,15 +126,14 @@ int longest_walk(const RowLayout& layout, const RowTiling& tiling, const RowTuni
 RowTiling plan_tiling(const RowWork& work, const RowTuning& tuning, const DeviceLimits& limits) {
   const int warp = limits.warp_size;
   const int shared_bytes = limits.shared_bytes_per_block - kStaticSharedBytes;
-  const int64_t row_packs = packs_in_row(work.width);
   const bool is_ragged = work.width % kPackSize != 0;
 
   // One tile if a team can hold the row, with the fewest idle places.
   RowTiling tiling{};
   tiling.tiles = 1;
   double least_cost = std::numeric_limits<double>::infinity();
-  for (int packs = work.max_packs; packs >= 1; --packs) {
-    const int64_t team = team_for(row_packs, packs, warp);
+  for (int packs = work.forms.max_packs; packs >= 1; --packs) {
+    const int64_t team = team_for(work, packs, warp);
     if (team > largest_team(work, packs, shared_bytes, warp)) continue;
     // Latency bounds ragged rows, so the threads that a multiprocessor has no room for count too.
     const double places = is_ragged ? double{kMaxBlockThreads} / (kMaxBlockThreads / team) : team;
@@ -94,27 +146,7 @@ RowTiling plan_tiling(const RowWork& work, const RowTuning& tuning, const Device
     }
   }
 
-  if (tiling.packs == 0) {
-    tiling.packs = work.tiled_packs;
-    const int64_t threads = ceil_div<int64_t>(row_packs, tiling.packs);
-    const int largest = largest_team(work, tiling.packs, shared_bytes, warp);
-    if (largest * tiling.packs * kPackSize <
-        (work.reduces ? narrowest_tile(work.stream_bytes) : 1)) {
-      throw std::runtime_error("the device has too little shared memory");
-    }
-    const int64_t fewest = ceil_div<int64_t>(threads, largest);
-    const int64_t wanted =
-        ceil_div<int64_t>(threads, overridden(Override::block_threads, tuning.tile_threads));
-    const int most = std::min(tuning.most_small_tiles, limits.cluster_blocks);
-    const bool all_or_none = wanted > most && tuning.most_small_tiles < kMaxClusterBlocks;
-    const int64_t tiles = std::max(fewest, all_or_none ? 0 : std::min<int64_t>(wanted, most));
-    if (tiles > std::numeric_limits<int32_t>::max()) throw std::invalid_argument("x is too wide");
-    tiling.team = round_up<int64_t>(ceil_div(threads, tiles), warp);
-    tiling.tiles = ceil_div<int64_t>(threads, tiling.team);
-    const int most_joined =
-        std::min(is_ragged ? tuning.most_ragged_tiles : kMaxClusterBlocks, limits.cluster_blocks);
-    if (work.reduces) tiling.join = tiling.tiles <= most_joined ? Join::kCluster : Join::kWorkspace;
-  }
+  if (tiling.packs == 0) tiling = in_tiles(work, tuning, limits);
 
   tiling.alignment = alignment_for(work.width, tiling);
   tiling.block_threads = block_threads_for(tiling.team, tuning, warp);
@@ -165,6 +197,11 @@ RowSchedule plan_schedule(const RowLayout& layout, const RowTiling& tiling, cons
     const int multiple = period / std::gcd(period, schedule.sharers);
     const int64_t rounded = std::max<int64_t>(multiple, schedule.parts / multiple * multiple);
     if (rounded <= max_parts) schedule.parts = rounded;
+    if (tiling.tiles > 1) {
+      schedule.parts = filling_waves(schedule.parts, multiple,
+                                     std::min(max_parts, layout.steps / kShortestTiledWalk),
+                                     layout.groups * tiling.tiles, resident_blocks);
+    }
   }
   schedule.keeps_phase =
       schedule.walkers() >= layout.steps || schedule.walkers() % period_of(kPackSize) == 0;

@@ -9,11 +9,17 @@
 
 namespace jaxnorm::gpu {
 
+// Which kernels an operation has.
+struct RowForms {
+  int max_packs;    // The largest for rows of one tile,
+  int tiled_packs;  // and the only one for rows of several.
+  bool has_narrow;
+};
+
 // What an operation asks of the engine.
 struct RowWork {
   int64_t width;
-  int max_packs;     // The largest kernel for rows of one tile,
-  int tiled_packs;   // and the only one for rows of several.
+  RowForms forms;
   int stream_bytes;  // Read for each element of x.
   int sum_bytes;     // The size of a column sum's values, or 0 if none is wanted.
   bool reduces;      // Whether a row has summaries at all.
@@ -34,6 +40,7 @@ struct RowTiling {
 
   JAXNORM_INLINE int tile_width() const { return team * packs * kPackSize; }
   int teams_in_block() const { return block_threads / team; }
+  bool is_narrow() const { return team < kRunLanes && packs > 1; }
 };
 
 // Who takes which rows. A group has `walkers` teams for each tile, and they take its rows in turn.

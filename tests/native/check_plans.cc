@@ -44,7 +44,8 @@ void check_team(int team, int block_threads, const DeviceLimits& card) {
 void check_rows(const RowWork& work, const RowTuning& tuning, const DeviceLimits& card) {
   const RowTiling tiling = plan_tiling(work, tuning, card);
   check_team(tiling.team, tiling.block_threads, card);
-  CHECK(tiling.packs <= work.max_packs && tiling.team >= (tiling.packs > 1 ? kRunLanes : kMinTeam));
+  CHECK(tiling.packs <= work.forms.max_packs && tiling.team >= kMinTeam);
+  CHECK(work.forms.has_narrow || !tiling.is_narrow());
   CHECK(tiling.shared_bytes + kStaticSharedBytes <= card.shared_bytes_per_block);
   CHECK(int64_t{tiling.tiles} * tiling.tile_width() >= work.width);
   CHECK(tiling.tiles == 1 || tiling.team == tiling.block_threads);
@@ -76,7 +77,8 @@ void check_row_engine(const DeviceLimits& card) {
       for (const RowTuning& tuning : {kPlainTuning, kSoftmaxTuning, kColumnSumTuning}) {
         for (const bool reduces : {false, true}) {
           begin("rows", {width, bytes, packs, reduces});
-          check_rows({width, packs, packs, bytes, bytes < 8 ? 4 : 8, reduces}, tuning, card);
+          check_rows({width, {packs, packs, bytes == 2}, bytes, bytes < 8 ? 4 : 8, reduces}, tuning,
+                     card);
         }
       }
     }

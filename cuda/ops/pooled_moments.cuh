@@ -1,4 +1,5 @@
-// The moments of a tile that a team holds in registers.
+// The moments of what a team or a cluster holds in registers. A cluster pools plain sums: merging
+// its tiles' moments would take more instructions than all the rest of a norm.
 #pragma once
 
 #include "common/moments.h"
@@ -8,8 +9,8 @@ namespace jaxnorm::gpu {
 
 // `x` is 0 outside the row.
 template <typename Walk, typename Real, int kPacks>
-JAXNORM_DEVICE Moments<Real> tile_moments(Walk& walk, const Values<Real, kPacks>& x, bool centered,
-                                          const Count<Real>& count) {
+JAXNORM_DEVICE Moments<Real> pooled_moments(Walk& walk, const Values<Real, kPacks>& x,
+                                            bool centered, const Count<Real>& count) {
   const auto power_sums = [&](auto term) {
     PowerSums<Real> chain[2] = {};  // Two chains halve the latency.
     unrolled<kPacks * kPackSize>([&](int i) {
@@ -23,7 +24,7 @@ JAXNORM_DEVICE Moments<Real> tile_moments(Walk& walk, const Values<Real, kPacks>
     } else {
       sums.squares = walk.team().sum(sums.squares);
     }
-    return sums;
+    return walk.pool(sums);
   };
   return measure_moments(
       centered, count, power_sums([&](int i) { return x[i]; }),
