@@ -40,6 +40,8 @@ COLUMN_PLANS = [
 ]
 # A few lanes, a warp, a block, a cluster and more; each with whole packs and without.
 ROWS = [(37, 5), (21, 64), (13, 197), (11, 768), (7, 2056), (5, 4099), (3, 20000), (2, 50257)]
+# Narrow teams, with two to four packs each. Some warps have all their rows, and some do not.
+SHORT_ROWS = [(203, 33), (141, 77), (75, 100)]
 every_type = each("dtype", DTYPES)
 
 
@@ -96,7 +98,7 @@ def test_norms(under, name, dtype):
         ROW_PLANS,
         check_norms,
         name,
-        *(Problem.draw(shape, dtype, bias=bias) for shape in ROWS),
+        *(Problem.draw(shape, dtype, bias=bias) for shape in ROWS + SHORT_ROWS),
         large_means.with_x(normal((9, 512), dtype, mean=30)),
         Problem.draw((3, 5, 7, 96), dtype, (3, 1, 7, 96), bias, scale_offset=1.0),
         Problem.draw((70, 1024), dtype, bias=bias, parameter_type=dtype),
@@ -115,6 +117,7 @@ def test_residual_norms(under, name, dtype):
         ROW_PLANS,
         check_fused,
         *(Fused.draw(name, shape, dtype, **usual) for shape in ROWS[1::2] + ROWS[6:7]),
+        Fused.draw(name, SHORT_ROWS[0], dtype, **usual),
         Fused.draw(name, (9, 200), dtype, **usual | {"rate": 0}),
         *(Fused.draw(name, shape, dtype, shapes=everything) for shape in [(35, 24), (2, 9001)]),
     )
@@ -148,7 +151,7 @@ def test_softmax(under, name, dtype):
         ROW_PLANS,
         check_softmax,
         name,
-        *(Attention.draw(shape, dtype) for shape in ROWS),
+        *(Attention.draw(shape, dtype) for shape in ROWS + SHORT_ROWS),
         Attention.draw((2, 3, 40, 40), dtype, where=(2, 1, 1, 40), causal=True, scale=0.5),
         Attention.draw((3, 20001), dtype, causal=True),
         Attention.draw((2, 3, 9, 129), dtype, bias=(2, 1, 9, 129)),
@@ -161,7 +164,7 @@ def test_cross_entropy(under, dtype):
     under(
         ROW_PLANS,
         check_losses,
-        *(Prediction.draw(shape, dtype) for shape in ROWS[::2] + ROWS[-1:]),
+        *(Prediction.draw(shape, dtype) for shape in ROWS[::2] + ROWS[-1:] + SHORT_ROWS[:1]),
         Prediction.draw((9, 1000), dtype, label_smoothing=0.1, ignore_index=0, soft_cap=5.0),
     )
 

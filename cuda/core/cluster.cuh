@@ -98,7 +98,7 @@ class ClusterMail {
             : "memory");
       });
     }
-    __syncwarp();  // No lane may spin while another has yet to send.
+    sync_warp();  // No lane may spin while another has yet to send.
     while (!has_passed(arrived, phase)) {
     }
     message = *reinterpret_cast<const Message*>(storage_.inbox[side][sender]);

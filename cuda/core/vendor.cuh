@@ -62,6 +62,12 @@ JAXNORM_DEVICE void rarely(bool wanted, Body body) {
   while (opaque(0));
 }
 
+// Stands in for a helper that a kernel does without.
+struct Unused {
+  template <typename... Arguments>
+  JAXNORM_DEVICE explicit Unused(const Arguments&...) {}
+};
+
 // The compiler moves no memory access across this, and reuses no value loaded before it.
 JAXNORM_DEVICE void compiler_fence() { asm volatile("" ::: "memory"); }
 

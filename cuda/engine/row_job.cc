@@ -13,7 +13,8 @@ RowWork work_of(const RowJob& job, const RowForms& forms) {
       .forms = forms,
       .stream_bytes = 0,
       .sum_bytes = std::ranges::any_of(job.sums, &Buffer::data) ? size_of(job.arithmetic) : 0,
-      .reduces = job.summaries > 0};
+      .reduces = job.summaries > 0,
+      .is_one_group = job.layout.groups == 1};
   for (const Buffer& buffer : job.streams) work.stream_bytes += buffer ? size_of(buffer.dtype) : 0;
   return work;
 }
@@ -101,6 +102,7 @@ void run_row_job(const RowJob& job, const RowKernels& kernels, WalkPlan& plan, c
                       read_ahead_bytes(limits) / work.stream_bytes);
     shape.blocks = schedule.blocks;
     plan.streams = lay_out_streams(job, tiling, limits.warp_size, schedule.keeps_phase);
+    plan.has_runs = plan.streams.vectorized && work.is_one_group;
     assign_rows(plan, schedule);
     return schedule;
   };

@@ -14,6 +14,7 @@
 // and is the same code whether a row is held by a few lanes, a block, a cluster or many blocks.
 #pragma once
 
+#include "cuda/engine/outbox.cuh"
 #include "cuda/engine/prefetch.cuh"
 #include "cuda/engine/walk.cuh"
 
@@ -45,6 +46,7 @@ class RowWalk {
         row_(first_row_of(team_index(), group_)),
         tile_(plan.tiling.tile_width(), plan.layout.width, tile_index(), rank(), lead(),
               plan.streams.vectorized, kMasksOverhang<Op> ? read_end() : plan.layout.width),
+        outbox_(shared + plan.tiling.outbox_offset / sizeof(uint4), tile_, plan.layout.width),
         offset_(row_ * plan.layout.width + tile_.first_column()),
         rows_left_(has_group() ? plan.short_walk + (walker() < plan.long_walks) : 0) {
 #pragma unroll 1
@@ -168,7 +170,12 @@ class RowWalk {
   // The whole warp calls it.
   JAXNORM_DEVICE void write(const Buffer& result, const Held& values) const {
     Types::with(result.dtype, [&]<typename T>(T) {
-      tile_.store_if(has_row(), result.as<T>() + offset_, values);
+      T* const target = result.as<T>() + offset_;
+      if constexpr (kNarrow) {
+        if (__builtin_expect(plan_.has_runs && !any_lane(!has_row()), true))
+          return outbox_.store(tile_, target, values);
+      }
+      tile_.store_if(has_row(), target, values);
     });
   }
 
@@ -282,6 +289,7 @@ class RowWalk {
   uint32_t group_;
   int64_t row_;
   Columns tile_;
+  std::conditional_t<kNarrow, Outbox<Columns>, Unused> outbox_;
   int64_t offset_;  // Of the thread's first column in the current row.
   int rows_left_;   // The current one included.
 };

@@ -53,6 +53,7 @@ struct WalkPlan {
   Parameter last_read;
   uint32_t walkers;  // For each group.
   int sharers;
+  bool has_runs;   // Whether a warp's rows are neighbours, of which the first starts a pack.
   int team_shift;  // threadIdx.x >> team_shift numbers the teams of a block.
   int short_walk;  // Every walker takes this many rows, and the first `long_walks` one more.
   uint32_t long_walks;

@@ -29,12 +29,6 @@ void with_types(std::initializer_list<Buffer> arrays, bool usual, Specialised sp
   }
 }
 
-// Stands in for a helper that a variant does without.
-struct Unused {
-  template <typename... Arguments>
-  JAXNORM_DEVICE explicit Unused(const Arguments&...) {}
-};
-
 // How many packs a thread can hold: float64 is untuned, and gets one.
 template <typename Types>
 constexpr int max_packs(int specialised, int general) {

@@ -12,7 +12,7 @@
   each(shared_bytes) each(cluster_blocks) each(resident_blocks)                          \
   /* Rows. `direct` and `bursts`: 1 for no, 2 for as in a large call. */                 \
   each(direct) each(packs) each(block_threads) each(stages) each(walk) each(bursts)      \
-  each(most_tiles) each(fold_packs)                                                       \
+  each(fold_packs)                                                                       \
   /* Columns. */                                                                         \
   each(slab_threads) each(row_bytes) each(block_kilobytes) each(resident_kilobytes)      \
   each(streamed_rows) each(chunk_rows) each(applied_rows)                                \

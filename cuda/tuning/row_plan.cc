@@ -16,6 +16,8 @@ namespace {
 constexpr int kWavesToReadAhead = 3, kWalkToReadAhead = 4;
 // Shorter walks spend more on their parameters than an even wave saves.
 constexpr int kShortestTiledWalk = 8;
+constexpr int kLeastTileThreads = 128;
+constexpr int kSectorValues = 16;  // Of a 16-bit type.
 
 // Packs start at multiples of 8 in the whole array, so a row may begin up to 7 elements into one.
 int64_t packs_in_row(int64_t width) {
@@ -27,7 +29,7 @@ int64_t packs_in_row(int64_t width) {
 // much as one to the whole. Other rows start at their first column, which fixes the order of their
 // sums.
 int alignment_for(int64_t width, const RowTiling& tiling) {
-  if (width % kPackSize == 0) return kPackSize;
+  if (width % kPackSize == 0 || tiling.is_narrow()) return kPackSize;
   const int64_t idle = int64_t{tiling.tiles} * tiling.tile_width() - width;
   int alignment = kPackSize * kRunLanes;
   while (alignment > kPackSize && alignment > idle) alignment /= 2;
@@ -35,9 +37,11 @@ int alignment_for(int64_t width, const RowTiling& tiling) {
 }
 
 int64_t team_for(const RowWork& work, int packs, int warp_size) {
-  // A warp's work for each row hardly depends on the width, so short rows need many in a warp.
-  // Whole packs beyond two for each thread are better read in whole lines.
-  const bool narrow = work.forms.has_narrow && (packs == 2 || work.width % kPackSize != 0);
+  // A warp's work for each row hardly depends on the width, so it should take many short rows at
+  // once. Ragged ones then need the outbox, and whole ones of over two packs do better with whole
+  // lines.
+  const bool narrow =
+      work.forms.has_narrow && (work.width % kPackSize != 0 ? work.is_one_group : packs == 2);
   const int64_t threads = std::max<int64_t>(ceil_div<int64_t>(packs_in_row(work.width), packs),
                                             narrow || packs == 1 ? kMinTeam : kRunLanes);
   return threads <= warp_size ? std::bit_ceil<uint64_t>(threads)
@@ -81,20 +85,19 @@ RowTiling in_tiles(const RowWork& work, const RowTuning& tuning, const DeviceLim
     return tiling;
   };
 
-  const int small = overridden(Override::block_threads, tuning.tile_threads);
-  const int64_t wanted = ceil_div<int64_t>(threads, small);
-  const int most =
-      std::min(overridden(Override::most_tiles, tuning.most_small_tiles), limits.cluster_blocks);
-  const bool all_or_none = wanted > most && tuning.most_small_tiles < kMaxClusterBlocks;
-  const int64_t tiles = std::max(ceil_div<int64_t>(threads, largest),
-                                 all_or_none ? 0 : std::min<int64_t>(wanted, most));
+  const int64_t fewest = ceil_div<int64_t>(threads, largest);
+  const int64_t wanted =
+      ceil_div<int64_t>(threads, overridden(Override::block_threads, tuning.tile_threads));
+  const bool stays_small = wanted <= limits.cluster_blocks || tuning.fills_cluster;
+  const int64_t tiles =
+      stays_small ? std::max(fewest, std::min<int64_t>(wanted, limits.cluster_blocks)) : fewest;
   if (!work.reduces) return cut_into(tiles, Join::kNone);
-  const int most_joined = work.width % kPackSize != 0
-                              ? overridden(Override::most_tiles, tuning.most_ragged_tiles)
-                              : kMaxClusterBlocks;
-  if (tiles <= std::min(most_joined, limits.cluster_blocks)) return cut_into(tiles, Join::kCluster);
-  return cut_into(ceil_div<int64_t>(threads, std::clamp(small, smallest, largest)),
-                  Join::kWorkspace);
+  if (tiles <= limits.cluster_blocks &&
+      (work.width % kPackSize == 0 || threads <= tuning.most_ragged_threads))
+    return cut_into(tiles, Join::kCluster);
+  // Small tiles fill the device best with the few walkers that column sums allow.
+  const int team = std::min(round_up(std::max(smallest, kLeastTileThreads), warp), largest);
+  return cut_into(ceil_div<int64_t>(threads, team), Join::kWorkspace);
 }
 
 // A row of many tiles leaves room for few walkers, so one more or less can idle half the device.
@@ -150,7 +153,8 @@ RowTiling plan_tiling(const RowWork& work, const RowTuning& tuning, const Device
 
   tiling.alignment = alignment_for(work.width, tiling);
   tiling.block_threads = block_threads_for(tiling.team, tuning, warp);
-  while (tiling.block_threads * thread_bytes(work, tiling.packs) > shared_bytes) {
+  const int outbox_bytes = tiling.is_narrow() ? tiling.packs * kPackSize * sizeof(uint16_t) : 0;
+  while (tiling.block_threads * (thread_bytes(work, tiling.packs) + outbox_bytes) > shared_bytes) {
     tiling.block_threads /= 2;  // Only a block of several teams can be too large.
   }
   const int stage_bytes = tiling.packs * kPackSize * work.stream_bytes;
@@ -161,10 +165,11 @@ RowTiling plan_tiling(const RowWork& work, const RowTuning& tuning, const Device
   const bool deep =
       tiling.join != Join::kCluster && (!tiling.bursts || stage_bytes < tuning.prefetch_bytes);
   const int wanted_stages = overridden(Override::stages, deep ? tuning.most_stages : kMinStages);
-  const int fitting_stages = shared_bytes / kMaxBlockThreads / stage_bytes;
+  const int fitting_stages = (shared_bytes / kMaxBlockThreads - outbox_bytes) / stage_bytes;
   tiling.stages = std::clamp(std::min(wanted_stages, fitting_stages), kMinStages, kMaxStages);
-  tiling.shared_bytes = tiling.block_threads *
-                        std::max(tiling.stages * stage_bytes, thread_bytes(work, tiling.packs));
+  tiling.outbox_offset = tiling.block_threads *
+                         std::max(tiling.stages * stage_bytes, thread_bytes(work, tiling.packs));
+  tiling.shared_bytes = tiling.outbox_offset + tiling.block_threads * outbox_bytes;
   return tiling;
 }
 
@@ -191,8 +196,10 @@ RowSchedule plan_schedule(const RowLayout& layout, const RowTiling& tiling, cons
   };
   if (schedule.walkers() < layout.steps) {
     int period = period_of(tiling.alignment);
-    // Rounding down to a longer period than the packs need may idle at most 3% of the walkers.
-    while (period > period_of(kPackSize) && 32 * (schedule.walkers() % period) > schedule.walkers())
+    // Rounding down to a longer period may idle at most 3% of the walkers. Tiles keep to sectors.
+    const bool by_sectors = tiling.tiles > 1 && period_of(kSectorValues) <= max_parts;
+    const int shortest = period_of(by_sectors ? kSectorValues : kPackSize);
+    while (period > shortest && 32 * (schedule.walkers() % period) > schedule.walkers())
       period /= 2;
     const int multiple = period / std::gcd(period, schedule.sharers);
     const int64_t rounded = std::max<int64_t>(multiple, schedule.parts / multiple * multiple);

@@ -23,6 +23,7 @@ struct RowWork {
   int stream_bytes;  // Read for each element of x.
   int sum_bytes;     // The size of a column sum's values, or 0 if none is wanted.
   bool reduces;      // Whether a row has summaries at all.
+  bool is_one_group;
 };
 
 // Who holds which columns. It fixes the order of every sum over a row, and so must not depend on
@@ -34,7 +35,8 @@ struct RowTiling {
   int alignment;  // A row's first pack starts at a multiple of this in the whole array.
   Join join;
   int block_threads;
-  int stages;  // Rows in shared memory: the current one and those on their way.
+  int stages;         // Rows in shared memory: the current one and those on their way.
+  int outbox_offset;  // In shared memory, after the queues. Only narrow teams have one.
   int shared_bytes;
   bool bursts;  // Whether blocks should ask for their rows in one request (walk_plan.h).
 

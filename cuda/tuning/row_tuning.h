@@ -16,10 +16,11 @@ struct RowTuning {
   // For a tile of a row that a cluster holds. Several small blocks on a multiprocessor hide each
   // other's wait for their clusters.
   int tile_threads = 256;
-  // Larger clusters wait too long. A row that would need them takes large tiles, and a ragged one
-  // is read twice.
-  int most_small_tiles = 6;
-  int most_ragged_tiles = 4;
+  // A row that needs too many of those takes the most tiles that a cluster has, or else the fewest.
+  bool fills_cluster = false;
+  // A ragged row that needs more threads is read twice: its walkers come in sixteens, which so few
+  // clusters cannot share out evenly.
+  int most_ragged_threads = 2048;
   // Whether blocks ask for their rows in bursts. That lengthens one warp's path through each row.
   bool bursts = true;
   // With bursts, a thread whose share of a row is smaller than this keeps two rows on their way,
@@ -34,17 +35,19 @@ struct RowTuning {
   int cluster_walk = kLongestWalk;
 };
 
-inline constexpr RowTuning kPlainTuning{.plain_walk = 4, .uneven_walk = 16, .ragged_walk = 16};
+inline constexpr RowTuning kPlainTuning{
+    .most_ragged_threads = 4096, .plain_walk = 4, .uneven_walk = 16, .ragged_walk = 16};
 // Bursts keep reads and writes apart. With no writes, they cost 12%.
 inline constexpr RowTuning kReadOnlyTuning{.bursts = false};
 // Two parameters are slow to load for a ragged row.
-inline constexpr RowTuning kLayerNormTuning{.plain_walk = 4, .uneven_walk = 16};
+inline constexpr RowTuning kLayerNormTuning{
+    .most_ragged_threads = 4096, .plain_walk = 4, .uneven_walk = 16};
 
 // Softmax has little to load when a walk starts, and few registers.
 constexpr RowTuning softmax_tuning(int uneven_walk, int ragged_walk, int cluster_walk) {
   return {.tile_threads = 128,
-          .most_small_tiles = kMaxClusterBlocks,
-          .most_ragged_tiles = kMaxClusterBlocks,
+          .fills_cluster = true,
+          .most_ragged_threads = kMaxClusterBlocks * kMaxBlockThreads,
           .plain_walk = 2,
           .uneven_walk = uneven_walk,
           .ragged_walk = ragged_walk,

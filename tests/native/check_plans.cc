@@ -77,8 +77,8 @@ void check_row_engine(const DeviceLimits& card) {
       for (const RowTuning& tuning : {kPlainTuning, kSoftmaxTuning, kColumnSumTuning}) {
         for (const bool reduces : {false, true}) {
           begin("rows", {width, bytes, packs, reduces});
-          check_rows({width, {packs, packs, bytes == 2}, bytes, bytes < 8 ? 4 : 8, reduces}, tuning,
-                     card);
+          check_rows({width, {packs, packs, bytes == 2}, bytes, bytes < 8 ? 4 : 8, reduces, true},
+                     tuning, card);
         }
       }
     }
