@@ -48,7 +48,8 @@ def _each(name: str, shapes: list[tuple[int, ...]], *target: int) -> list[Worklo
     return [Workload(name, (-1, *shape), target) for shape in shapes]
 
 
-_WIDTHS = [33, 64, 100, 197, 384, 781, 1536, 2049, 3072, 6144, 12288, 20000, 32000, 65537, 262144]
+_WIDTHS = [33, 49, 64, 77, 100, 197, 384, 781, 1536, 2049, 3072, 6144]
+_WIDTHS += [12288, 20000, 20001, 32000, 65537, 262144]
 
 SUITES = {
     "main": [

@@ -16,7 +16,8 @@ namespace {
 constexpr int kWavesToReadAhead = 3, kWalkToReadAhead = 4;
 // Shorter walks spend more on their parameters than an even wave saves.
 constexpr int kShortestTiledWalk = 8;
-constexpr int kLeastTileThreads = 128;
+// A cluster of few tiles does best with the smallest.
+constexpr int kFewTiles = 8, kLeastTileThreads = 128;
 constexpr int kSectorValues = 16;  // Of a 16-bit type.
 
 // Packs start at multiples of 8 in the whole array, so a row may begin up to 7 elements into one.
@@ -36,16 +37,24 @@ int alignment_for(int64_t width, const RowTiling& tiling) {
   return alignment;
 }
 
-int64_t team_for(const RowWork& work, int packs, int warp_size) {
-  // A warp's work for each row hardly depends on the width, so it should take many short rows at
-  // once. Ragged ones then need the outbox, and whole ones of over two packs do better with whole
-  // lines.
-  const bool narrow =
-      work.forms.has_narrow && (work.width % kPackSize != 0 ? work.is_one_group : packs == 2);
+// A warp's work for each row hardly depends on the width, so it should take many short rows at
+// once. Ragged ones then need the outbox. Whole ones gain only with the least work for each thread.
+bool may_be_narrow(const RowWork& work, const RowTuning& tuning, int packs) {
+  if (!work.forms.has_narrow || packs > tuning.most_narrow_packs) return false;
+  return work.width % kPackSize != 0 ? work.is_one_group : packs == 2 && work.sum_bytes == 0;
+}
+
+int64_t team_for(const RowWork& work, const RowTuning& tuning, int packs, int warp_size) {
+  const bool narrow = may_be_narrow(work, tuning, packs);
   const int64_t threads = std::max<int64_t>(ceil_div<int64_t>(packs_in_row(work.width), packs),
                                             narrow || packs == 1 ? kMinTeam : kRunLanes);
   return threads <= warp_size ? std::bit_ceil<uint64_t>(threads)
                               : round_up<int64_t>(threads, warp_size);
+}
+
+// Latency bounds ragged rows, unless a thread's many packs hide it.
+bool is_slowly_ragged(int64_t width, const RowTiling& tiling) {
+  return width % kPackSize != 0 && !(tiling.is_narrow() && tiling.packs == kMaxPacks);
 }
 
 int block_threads_for(int team, const RowTuning& tuning, int warp_size) {
@@ -86,8 +95,9 @@ RowTiling in_tiles(const RowWork& work, const RowTuning& tuning, const DeviceLim
   };
 
   const int64_t fewest = ceil_div<int64_t>(threads, largest);
-  const int64_t wanted =
-      ceil_div<int64_t>(threads, overridden(Override::block_threads, tuning.tile_threads));
+  const int small =
+      threads <= kFewTiles * kLeastTileThreads ? kLeastTileThreads : tuning.tile_threads;
+  const int64_t wanted = ceil_div<int64_t>(threads, overridden(Override::block_threads, small));
   const bool stays_small = wanted <= limits.cluster_blocks || tuning.fills_cluster;
   const int64_t tiles =
       stays_small ? std::max(fewest, std::min<int64_t>(wanted, limits.cluster_blocks)) : fewest;
@@ -118,8 +128,8 @@ int64_t filling_waves(int64_t parts, int64_t unit, int64_t most, int64_t blocks_
 int longest_walk(const RowLayout& layout, const RowTiling& tiling, const RowTuning& tuning) {
   const bool alone = tiling.block_threads > kMaxBlockThreads / 2;
   if (tiling.join == Join::kCluster) return tuning.cluster_walk;
-  if (layout.width % kPackSize != 0) return tuning.ragged_walk;
-  const bool uneven = alone || layout.groups > 1 ||
+  if (is_slowly_ragged(layout.width, tiling)) return tuning.ragged_walk;
+  const bool uneven = alone || layout.groups > 1 || tiling.is_narrow() ||
                       8 * layout.width < 7 * int64_t{tiling.tiles} * tiling.tile_width();
   return uneven || tiling.team * tiling.packs <= kRunLanes ? tuning.uneven_walk : tuning.plain_walk;
 }
@@ -136,7 +146,7 @@ RowTiling plan_tiling(const RowWork& work, const RowTuning& tuning, const Device
   tiling.tiles = 1;
   double least_cost = std::numeric_limits<double>::infinity();
   for (int packs = work.forms.max_packs; packs >= 1; --packs) {
-    const int64_t team = team_for(work, packs, warp);
+    const int64_t team = team_for(work, tuning, packs, warp);
     if (team > largest_team(work, packs, shared_bytes, warp)) continue;
     // Latency bounds ragged rows, so the threads that a multiprocessor has no room for count too.
     const double places = is_ragged ? double{kMaxBlockThreads} / (kMaxBlockThreads / team) : team;
@@ -160,7 +170,8 @@ RowTiling plan_tiling(const RowWork& work, const RowTuning& tuning, const Device
   const int stage_bytes = tiling.packs * kPackSize * work.stream_bytes;
   const bool has_idle_lanes =
       tiling.team > warp && 8 * work.width < 7 * int64_t{tiling.tiles} * tiling.tile_width();
-  const bool is_latency_bound = is_ragged || has_idle_lanes || tiling.join == Join::kCluster;
+  const bool is_latency_bound =
+      is_slowly_ragged(work.width, tiling) || has_idle_lanes || tiling.join == Join::kCluster;
   tiling.bursts = overridden_flag(Override::bursts, tuning.bursts && !is_latency_bound);
   const bool deep =
       tiling.join != Join::kCluster && (!tiling.bursts || stage_bytes < tuning.prefetch_bytes);

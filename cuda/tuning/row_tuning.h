@@ -11,6 +11,7 @@ inline constexpr int kLongestWalk = 1024;
 struct RowTuning {
   // A thread's time for one row, with 1 to 4 packs, in any unit.
   double cost_of_packs[4] = {2.5, 3.5, 4.5, 5.5};
+  int most_narrow_packs = kMaxPacks;
   // For teams of a warp or less.
   int block_threads = 128;
   // For a tile of a row that a cluster holds. Several small blocks on a multiprocessor hide each
@@ -44,8 +45,10 @@ inline constexpr RowTuning kLayerNormTuning{
     .most_ragged_threads = 4096, .plain_walk = 4, .uneven_walk = 16};
 
 // Softmax has little to load when a walk starts, and few registers.
-constexpr RowTuning softmax_tuning(int uneven_walk, int ragged_walk, int cluster_walk) {
-  return {.tile_threads = 128,
+constexpr RowTuning softmax_tuning(int uneven_walk, int ragged_walk, int cluster_walk,
+                                   int most_narrow_packs = kMaxPacks) {
+  return {.most_narrow_packs = most_narrow_packs,
+          .tile_threads = 128,
           .fills_cluster = true,
           .most_ragged_threads = kMaxClusterBlocks * kMaxBlockThreads,
           .plain_walk = 2,
@@ -55,7 +58,7 @@ constexpr RowTuning softmax_tuning(int uneven_walk, int ragged_walk, int cluster
 }
 inline constexpr RowTuning kSoftmaxTuning = softmax_tuning(8, 8, 8);
 inline constexpr RowTuning kGeneralSoftmaxTuning = softmax_tuning(8, 8, kLongestWalk);
-inline constexpr RowTuning kSoftmaxBackwardTuning = softmax_tuning(2, 4, 8);
+inline constexpr RowTuning kSoftmaxBackwardTuning = softmax_tuning(2, 4, 8, 3);
 
 // Drawing a mask makes a walk slower to start.
 inline constexpr RowTuning kDropoutTuning{
@@ -75,6 +78,6 @@ inline constexpr RowTuning kBusyAddNormTuning{.prefetch_bytes = 64};
 inline constexpr RowTuning kColumnSumTuning{.cost_of_packs = {2.5, 3.5, 5.8, 8},
                                             .block_threads = 256};
 inline constexpr RowTuning kBusyColumnSumTuning{
-    .cost_of_packs = {2.5, 3.5, 5.8, 8}, .block_threads = 256, .bursts = false};
+    .cost_of_packs = {2.5, 3.5, 5.8, 8}, .block_threads = 256, .bursts = false, .most_stages = 2};
 
 }  // namespace jaxnorm::gpu

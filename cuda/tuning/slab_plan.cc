@@ -19,6 +19,8 @@ struct SlabTuning {
 // Reducing costs a thread as much as several rows, so each should have ten or more.
 constexpr SlabTuning kResidentTuning{.threads = 256, .row_bytes = 64, .block_bytes = 96 << 10};
 constexpr SlabTuning kSmallResidentTuning{.threads = 128, .row_bytes = 64, .block_bytes = 48 << 10};
+// Fewer threads need less scratch memory, which may make room for one more block.
+constexpr SlabTuning kSlimResidentTuning{.threads = 128, .row_bytes = 64, .block_bytes = 96 << 10};
 constexpr SlabTuning kStreamedTuning{.threads = 256, .row_bytes = 256, .block_bytes = 96 << 10};
 constexpr int kMostResidentBytes = 88 << 10;  // Two such blocks still fit a multiprocessor.
 // A pass that waits for no other block does best in short blocks, which go through memory in order.
@@ -38,6 +40,11 @@ int64_t aligned_channels(const ColumnLayout& layout, int vector) {
 // workspace has a part for each larger one.
 bool is_planar(const ColumnLayout& layout) {
   return layout.after >= (layout.before == 1 ? 32 : 256);
+}
+
+// On one multiprocessor. The driver takes a kilobyte for each.
+int blocks_that_fit(const SlabPlan& plan, const DeviceLimits& limits) {
+  return (limits.shared_bytes_per_block + 1024) / (plan.shared_bytes + 1024);
 }
 
 class Planner {
@@ -244,8 +251,12 @@ SlabPlan plan_slabs(const SlabWork& work, const DeviceLimits& limits) {
     return Planner(work, limits, kAppliedTuning).applied();
   std::optional<SlabPlan> held;
   if (work.rereads) held = Planner(work, limits, kResidentTuning).resident();
-  if (held && held->scratch_offset <= kSmallResidentTuning.block_bytes)
+  if (held && held->scratch_offset <= kSmallResidentTuning.block_bytes) {
     held = Planner(work, limits, kSmallResidentTuning).resident();
+  } else if (held) {
+    const auto slim = Planner(work, limits, kSlimResidentTuning).resident();
+    if (slim && blocks_that_fit(*slim, limits) > blocks_that_fit(*held, limits)) held = slim;
+  }
   return held ? *held : Planner(work, limits, kStreamedTuning).streamed();
 }
 
