@@ -255,7 +255,9 @@ SlabPlan plan_slabs(const SlabWork& work, const DeviceLimits& limits) {
     held = Planner(work, limits, kSmallResidentTuning).resident();
   } else if (held) {
     const auto slim = Planner(work, limits, kSlimResidentTuning).resident();
-    if (slim && blocks_that_fit(*slim, limits) > blocks_that_fit(*held, limits)) held = slim;
+    if (slim && slim->parts == held->parts &&
+        blocks_that_fit(*slim, limits) > blocks_that_fit(*held, limits))
+      held = slim;
   }
   return held ? *held : Planner(work, limits, kStreamedTuning).streamed();
 }
