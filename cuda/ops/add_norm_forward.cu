@@ -29,7 +29,8 @@ struct AddNormForwardOp : Normaliser<Variant, kQuantized> {
 };
 
 const RowTuning& tuning_for(const AddNormForward& fused, unsigned parts) {
-  if (fused.add.branch.x.dtype == Dtype::kFloat32) return kWideAddNormTuning;
+  if (fused.add.branch.x.dtype == Dtype::kFloat32)
+    return parts & kMask ? kWideBusyAddNormTuning : kWideAddNormTuning;
   if (!parts && !fused.norm.quantization) return kPlainTuning;
   return fused.add.total ? kBusyAddNormTuning : kBusyNormTuning;
 }

@@ -16,6 +16,13 @@ struct NormForwardOp : Normaliser<Variant, kQuantized> {
   }
 };
 
+const RowTuning& tuning_for(const NormForward& norm) {
+  if (norm.quantization) return kBusyNormTuning;
+  // Short rows of float32 have the time to load two parameters often.
+  const bool has_time = size_of(norm.x.dtype) > 2 && norm.layout.width <= 256;
+  return norm.affine.bias && !has_time ? kLayerNormTuning : kPlainTuning;
+}
+
 }  // namespace
 
 void run(const NormForward& norm, Workspace workspace, Stream stream) {
@@ -27,9 +34,7 @@ void run(const NormForward& norm, Workspace workspace, Stream stream) {
                    .results = results,
                    .sums = {},
                    .summaries = norm.summaries(),
-                   .tuning = norm.quantization  ? kBusyNormTuning
-                             : norm.affine.bias ? kLayerNormTuning
-                                                : kPlainTuning,
+                   .tuning = tuning_for(norm),
                    .parameters = parameters};
   with_normaliser(norm, {norm.x, norm.y}, true, [&]<typename Variant, bool kQuantized>() {
     run_rows(NormForwardOp<Variant, kQuantized>{Normaliser<Variant, kQuantized>(norm)}, job,

@@ -171,10 +171,10 @@ RowTiling plan_tiling(const RowWork& work, const RowTuning& tuning, const Device
   const bool has_idle_lanes =
       tiling.team > warp && 8 * work.width < 7 * int64_t{tiling.tiles} * tiling.tile_width();
   const bool is_latency_bound =
-      is_slowly_ragged(work.width, tiling) || has_idle_lanes || tiling.join == Join::kCluster;
+      is_slowly_ragged(work.width, tiling) || has_idle_lanes || tiling.join != Join::kNone;
   tiling.bursts = overridden_flag(Override::bursts, tuning.bursts && !is_latency_bound);
   const bool deep =
-      tiling.join != Join::kCluster && (!tiling.bursts || stage_bytes < tuning.prefetch_bytes);
+      tiling.join == Join::kNone && (!tiling.bursts || stage_bytes < tuning.prefetch_bytes);
   const int wanted_stages = overridden(Override::stages, deep ? tuning.most_stages : kMinStages);
   const int fitting_stages = (shared_bytes / kMaxBlockThreads - outbox_bytes) / stage_bytes;
   tiling.stages = std::clamp(std::min(wanted_stages, fitting_stages), kMinStages, kMaxStages);

@@ -45,20 +45,19 @@ inline constexpr RowTuning kLayerNormTuning{
     .most_ragged_threads = 4096, .plain_walk = 4, .uneven_walk = 16};
 
 // Softmax has little to load when a walk starts, and few registers.
-constexpr RowTuning softmax_tuning(int uneven_walk, int ragged_walk, int cluster_walk,
-                                   int most_narrow_packs = kMaxPacks) {
-  return {.most_narrow_packs = most_narrow_packs,
-          .tile_threads = 128,
-          .fills_cluster = true,
-          .most_ragged_threads = kMaxClusterBlocks * kMaxBlockThreads,
-          .plain_walk = 2,
-          .uneven_walk = uneven_walk,
-          .ragged_walk = ragged_walk,
-          .cluster_walk = cluster_walk};
+constexpr RowTuning for_softmax(RowTuning tuning) {
+  tuning.tile_threads = 128;
+  tuning.fills_cluster = true;
+  tuning.most_ragged_threads = kMaxClusterBlocks * kMaxBlockThreads;
+  tuning.plain_walk = 2;
+  return tuning;
 }
-inline constexpr RowTuning kSoftmaxTuning = softmax_tuning(8, 8, 8);
-inline constexpr RowTuning kGeneralSoftmaxTuning = softmax_tuning(8, 8, kLongestWalk);
-inline constexpr RowTuning kSoftmaxBackwardTuning = softmax_tuning(2, 4, 8, 3);
+inline constexpr RowTuning kSoftmaxTuning =
+    for_softmax({.uneven_walk = 8, .ragged_walk = 8, .cluster_walk = 8});
+inline constexpr RowTuning kGeneralSoftmaxTuning =
+    for_softmax({.prefetch_bytes = 64, .uneven_walk = 8, .ragged_walk = 8});
+inline constexpr RowTuning kSoftmaxBackwardTuning =
+    for_softmax({.most_narrow_packs = 3, .uneven_walk = 2, .ragged_walk = 4, .cluster_walk = 8});
 
 // Drawing a mask makes a walk slower to start.
 inline constexpr RowTuning kDropoutTuning{
@@ -68,6 +67,7 @@ inline constexpr RowTuning kActivationTuning{.bursts = false, .plain_walk = 16, 
 // Two packs of float32 make the residual norms spill registers.
 inline constexpr RowTuning kWideAddNormTuning{
     .cost_of_packs = {1, 3}, .plain_walk = 16, .uneven_walk = 16};
+inline constexpr RowTuning kWideBusyAddNormTuning{.cost_of_packs = {1, 3}, .bursts = false};
 
 // For norms with dropout or quantisation, which instructions bound as much as memory does, unless
 // they write a second array.

@@ -19,6 +19,8 @@ struct SlabTuning {
 // Reducing costs a thread as much as several rows, so each should have ten or more.
 constexpr SlabTuning kResidentTuning{.threads = 256, .row_bytes = 64, .block_bytes = 96 << 10};
 constexpr SlabTuning kSmallResidentTuning{.threads = 128, .row_bytes = 64, .block_bytes = 48 << 10};
+// With one stream, half the bytes still give each thread enough rows.
+constexpr SlabTuning kLightResidentTuning{.threads = 160, .row_bytes = 64, .block_bytes = 48 << 10};
 // Fewer threads need less scratch memory, which may make room for one more block.
 constexpr SlabTuning kSlimResidentTuning{.threads = 128, .row_bytes = 64, .block_bytes = 96 << 10};
 constexpr SlabTuning kStreamedTuning{.threads = 256, .row_bytes = 256, .block_bytes = 96 << 10};
@@ -238,6 +240,22 @@ class Planner {
   const int64_t aligned_;  // Slabs are multiples of this many channels.
 };
 
+// More blocks on a multiprocessor hide each other's reductions better, and larger clusters worse.
+std::optional<SlabPlan> best_resident(const SlabWork& work, const DeviceLimits& limits) {
+  const auto under = [&](const SlabTuning& tuning) {
+    return Planner(work, limits, tuning).resident();
+  };
+  const auto usual = under(kResidentTuning);
+  if (!usual) return usual;
+  if (usual->scratch_offset <= kSmallResidentTuning.block_bytes) return under(kSmallResidentTuning);
+  const auto light = work.streams == 1 ? under(kLightResidentTuning) : std::nullopt;
+  if (light && light->parts <= kMaxClusterBlocks / 2) return light;
+  const auto slim = under(kSlimResidentTuning);
+  const bool gains = slim && slim->parts == usual->parts &&
+                     blocks_that_fit(*slim, limits) > blocks_that_fit(*usual, limits);
+  return gains ? slim : usual;
+}
+
 }  // namespace
 
 bool allows_vectors(const ColumnLayout& layout, int vector) {
@@ -249,16 +267,7 @@ bool allows_vectors(const ColumnLayout& layout, int vector) {
 SlabPlan plan_slabs(const SlabWork& work, const DeviceLimits& limits) {
   if (!work.summarizes && !is_planar(work.layout))
     return Planner(work, limits, kAppliedTuning).applied();
-  std::optional<SlabPlan> held;
-  if (work.rereads) held = Planner(work, limits, kResidentTuning).resident();
-  if (held && held->scratch_offset <= kSmallResidentTuning.block_bytes) {
-    held = Planner(work, limits, kSmallResidentTuning).resident();
-  } else if (held) {
-    const auto slim = Planner(work, limits, kSlimResidentTuning).resident();
-    if (slim && slim->parts == held->parts &&
-        blocks_that_fit(*slim, limits) > blocks_that_fit(*held, limits))
-      held = slim;
-  }
+  const std::optional<SlabPlan> held = work.rereads ? best_resident(work, limits) : std::nullopt;
   return held ? *held : Planner(work, limits, kStreamedTuning).streamed();
 }
 
