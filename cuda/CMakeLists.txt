@@ -5,7 +5,7 @@ list(APPEND device_sources ops/row_moments.cu engine/sum_parts.cu)
 function(add_gpu_backend name language runtime)
   add_library(jaxnorm${name} OBJECT ${device_sources} ${runtime} core/device.cc
               engine/column_job.cc engine/direct_job.cc engine/row_job.cc
-              tuning/direct_plan.cc tuning/row_plan.cc tuning/slab_plan.cc)
+              tuning/direct_plan.cc tuning/row_schedule.cc tuning/row_tiling.cc tuning/slab_plan.cc)
   set_source_files_properties(${device_sources} ${runtime} PROPERTIES LANGUAGE ${language})
   jaxnorm_module(${name} jaxnorm${name})
   list(JOIN CMAKE_${language}_ARCHITECTURES " " architectures)

@@ -33,6 +33,7 @@ def _cross_entropy(x, scale, **choice):
 # A function and its block, which is repeated along the first axis.
 ENGINES = {
     "ragged_rows": (_scaled(jaxnorm.layer_norm), (3, 4099)),
+    "short_rows": (_scaled(jaxnorm.layer_norm), (3, 77)),
     "whole_rows": (_scaled(jaxnorm.rms_norm), (3, 768)),
     "wide_rows": (_unscaled(jaxnorm.softmax), (3, 40000)),
     "one_row": (_unscaled(jaxnorm.layer_norm, axis=(0, 1)), (3, 1001)),

@@ -43,6 +43,10 @@ struct RowTiling {
   JAXNORM_INLINE int tile_width() const { return team * packs * kPackSize; }
   int teams_in_block() const { return block_threads / team; }
   bool is_narrow() const { return team < kRunLanes && packs > 1; }
+  // Latency bounds ragged rows, unless a narrow team's many packs hide it.
+  bool is_slowly_ragged(int64_t width) const {
+    return width % kPackSize != 0 && !(is_narrow() && packs == kMaxPacks);
+  }
 };
 
 // Who takes which rows. A group has `walkers` teams for each tile, and they take its rows in turn.

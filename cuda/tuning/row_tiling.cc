@@ -1,5 +1,3 @@
-#include "cuda/tuning/row_plan.h"
-
 #include <algorithm>
 #include <bit>
 #include <limits>
@@ -7,18 +5,13 @@
 #include <stdexcept>
 
 #include "common/row_workspace.h"
+#include "cuda/tuning/row_plan.h"
 
 namespace jaxnorm::gpu {
 namespace {
 
-// Blocks ask for later blocks' rows in a grid of at least this many waves, whose walks are at most
-// this long.
-constexpr int kWavesToReadAhead = 3, kWalkToReadAhead = 4;
-// Shorter walks spend more on their parameters than an even wave saves.
-constexpr int kShortestTiledWalk = 8;
 // A cluster of few tiles does best with the smallest.
 constexpr int kFewTiles = 8, kLeastTileThreads = 128;
-constexpr int kSectorValues = 16;  // Of a 16-bit type.
 
 // Packs start at multiples of 8 in the whole array, so a row may begin up to 7 elements into one.
 int64_t packs_in_row(int64_t width) {
@@ -50,11 +43,6 @@ int64_t team_for(const RowWork& work, const RowTuning& tuning, int packs, int wa
                                             narrow || packs == 1 ? kMinTeam : kRunLanes);
   return threads <= warp_size ? std::bit_ceil<uint64_t>(threads)
                               : round_up<int64_t>(threads, warp_size);
-}
-
-// Latency bounds ragged rows, unless a thread's many packs hide it.
-bool is_slowly_ragged(int64_t width, const RowTiling& tiling) {
-  return width % kPackSize != 0 && !(tiling.is_narrow() && tiling.packs == kMaxPacks);
 }
 
 int block_threads_for(int team, const RowTuning& tuning, int warp_size) {
@@ -110,30 +98,6 @@ RowTiling in_tiles(const RowWork& work, const RowTuning& tuning, const DeviceLim
   return cut_into(ceil_div<int64_t>(threads, team), Join::kWorkspace);
 }
 
-// A row of many tiles leaves room for few walkers, so one more or less can idle half the device.
-// This is the first multiple of `unit` from `parts` on that fills its waves, or else the best.
-int64_t filling_waves(int64_t parts, int64_t unit, int64_t most, int64_t blocks_for_part,
-                      int resident_blocks) {
-  const auto use = [&](int64_t count) {
-    const int64_t blocks = count * blocks_for_part;
-    return 1.0 * blocks / round_up<int64_t>(blocks, std::max(resident_blocks, 1));
-  };
-  int64_t best = parts;
-  for (int more = 1; more <= 8 && parts + more * unit <= most && use(best) < 0.9; ++more) {
-    if (use(parts + more * unit) > use(best)) best = parts + more * unit;
-  }
-  return best;
-}
-
-int longest_walk(const RowLayout& layout, const RowTiling& tiling, const RowTuning& tuning) {
-  const bool alone = tiling.block_threads > kMaxBlockThreads / 2;
-  if (tiling.join == Join::kCluster) return tuning.cluster_walk;
-  if (is_slowly_ragged(layout.width, tiling)) return tuning.ragged_walk;
-  const bool uneven = alone || layout.groups > 1 || tiling.is_narrow() ||
-                      8 * layout.width < 7 * int64_t{tiling.tiles} * tiling.tile_width();
-  return uneven || tiling.team * tiling.packs <= kRunLanes ? tuning.uneven_walk : tuning.plain_walk;
-}
-
 }  // namespace
 
 RowTiling plan_tiling(const RowWork& work, const RowTuning& tuning, const DeviceLimits& limits) {
@@ -171,7 +135,7 @@ RowTiling plan_tiling(const RowWork& work, const RowTuning& tuning, const Device
   const bool has_idle_lanes =
       tiling.team > warp && 8 * work.width < 7 * int64_t{tiling.tiles} * tiling.tile_width();
   const bool is_latency_bound =
-      is_slowly_ragged(work.width, tiling) || has_idle_lanes || tiling.join != Join::kNone;
+      tiling.is_slowly_ragged(work.width) || has_idle_lanes || tiling.join != Join::kNone;
   tiling.bursts = overridden_flag(Override::bursts, tuning.bursts && !is_latency_bound);
   const bool deep =
       tiling.join == Join::kNone && (!tiling.bursts || stage_bytes < tuning.prefetch_bytes);
@@ -182,63 +146,6 @@ RowTiling plan_tiling(const RowWork& work, const RowTuning& tuning, const Device
                          std::max(tiling.stages * stage_bytes, thread_bytes(work, tiling.packs));
   tiling.shared_bytes = tiling.outbox_offset + tiling.block_threads * outbox_bytes;
   return tiling;
-}
-
-RowSchedule plan_schedule(const RowLayout& layout, const RowTiling& tiling, const RowTuning& tuning,
-                          int resident_blocks, int64_t max_parts, int64_t elements_ahead) {
-  const int teams = tiling.teams_in_block();
-  const int64_t resident_walkers = std::max(1, resident_blocks / tiling.tiles) * int64_t{teams};
-
-  // Whole waves of blocks, as few as keep the walks short enough.
-  const int walk = overridden(Override::walk, longest_walk(layout, tiling, tuning));
-  const int64_t waves = ceil_div(layout.rows(), resident_walkers * walk);
-  int64_t walkers = std::clamp<int64_t>(waves * resident_walkers / layout.groups, 1, layout.steps);
-
-  RowSchedule schedule{};
-  schedule.sharers = std::min<int64_t>(teams, std::bit_floor<uint64_t>(walkers));
-  schedule.parts = walkers == layout.steps ? ceil_div<int64_t>(walkers, schedule.sharers)
-                                           : walkers / schedule.sharers;
-  schedule.parts = std::min(schedule.parts, max_parts);
-
-  // Rows a period apart start equally far from a multiple of the alignment. A walker that strides
-  // by whole periods keeps its columns and its whole-vector accesses at any width.
-  const auto period_of = [&](int alignment) -> int {
-    return alignment / std::gcd<int64_t>(layout.step_stride * layout.width, alignment);
-  };
-  if (schedule.walkers() < layout.steps) {
-    int period = period_of(tiling.alignment);
-    // Rounding down to a longer period may idle at most 3% of the walkers. Tiles keep to sectors.
-    const bool by_sectors = tiling.tiles > 1 && period_of(kSectorValues) <= max_parts;
-    const int shortest = period_of(by_sectors ? kSectorValues : kPackSize);
-    while (period > shortest && 32 * (schedule.walkers() % period) > schedule.walkers())
-      period /= 2;
-    const int multiple = period / std::gcd(period, schedule.sharers);
-    const int64_t rounded = std::max<int64_t>(multiple, schedule.parts / multiple * multiple);
-    if (rounded <= max_parts) schedule.parts = rounded;
-    if (tiling.tiles > 1) {
-      schedule.parts = filling_waves(schedule.parts, multiple,
-                                     std::min(max_parts, layout.steps / kShortestTiledWalk),
-                                     layout.groups * tiling.tiles, resident_blocks);
-    }
-  }
-  schedule.keeps_phase =
-      schedule.walkers() >= layout.steps || schedule.walkers() % period_of(kPackSize) == 0;
-
-  // A block's teams are neighbouring walkers of one group, or else neighbouring groups.
-  const bool adjacent = teams == 1 || (schedule.walkers() > 1) == (layout.step_stride == 1);
-  const int64_t burst = tiling.tiles > 1 ? tiling.tile_width() : teams * layout.width;
-  schedule.burst = tiling.bursts && adjacent ? round_up<int64_t>(burst, kPackSize) : 0;
-
-  const int64_t all_walkers = layout.groups * schedule.walkers();
-  if (all_walkers > std::numeric_limits<int32_t>::max()) {
-    throw std::invalid_argument("the parameters differ between too many rows");
-  }
-  schedule.blocks = ceil_div<int64_t>(all_walkers, teams) * tiling.tiles;
-  if (waves >= kWavesToReadAhead && walk <= kWalkToReadAhead) {
-    const int64_t of_block = teams * layout.width * ceil_div(layout.steps, schedule.walkers());
-    schedule.teams_ahead = elements_ahead / of_block * teams;
-  }
-  return schedule;
 }
 
 }  // namespace jaxnorm::gpu
