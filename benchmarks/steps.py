@@ -1,6 +1,7 @@
 """Times whole training steps and a decode step, on jaxnorm and on the best form of plain JAX."""
 
 import argparse
+import dataclasses
 import json
 from functools import partial
 from pathlib import Path
@@ -40,15 +41,24 @@ def train(name: str, model: Model, shape: tuple[int, ...], dtype: Any) -> dict[s
 def decode_rows(dtype: Any) -> list[dict[str, Any]]:
     shapes = {"scale": (_DECODE_WIDTH,), "matrix": (_DECODE_WIDTH, _DECODE_WIDTH)}
     layers = [draw_weights(shapes, dtype, seed) for seed in range(_DECODE_LAYERS)]
+    # The default leaves such rows to XLA on a GPU. The second row says whether it should.
+    native = dataclasses.replace(
+        OURS, add_rms_norm=partial(OURS.add_rms_norm, implementation="native")
+    )
     rows = []
     for count in _DECODE_ROWS:
         (x,) = inputs.draw(("activation",), (count, _DECODE_WIDTH), dtype)
         programs = [
             jax.jit(partial(decode, ops)).lower(layers, x).compile()
-            for ops in (OURS, plain_norms())
+            for ops in (OURS, native, plain_norms())
         ]
         calls = {i: partial(program, layers, x) for i, program in enumerate(programs)}
-        rows.append(_row("decode", x.shape, programs, timing.measure(calls, by_wall_time=True)))
+        timings = timing.measure(calls, by_wall_time=True)
+        for index, name in enumerate(("decode", "decode, native")):
+            pair = (index, 2)
+            rows.append(
+                _row(name, x.shape, [programs[i] for i in pair], [timings[i] for i in pair])
+            )
     return rows
 
 
