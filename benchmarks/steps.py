@@ -17,14 +17,18 @@ _BLOCKS = 2
 _DECODE_LAYERS, _DECODE_WIDTH, _DECODE_ROWS = 32, 4096, (1, 8, 64)
 
 
-def _row(name: str, shape: tuple[int, ...], programs: list[Any], timings: Any) -> dict[str, Any]:
-    """The first program is jaxnorm's."""
-    fastest_plain = min(range(1, len(programs)), key=lambda index: timings[index].seconds)
-    row: dict[str, Any] = {"step": name, "input": shape}
-    for who, index in (("jaxnorm", 0), ("plain", fastest_plain)):
-        memory = programs[index].memory_analysis().temp_size_in_bytes
-        row[who] = {**timings[index]._asdict(), "temporary bytes": memory}
-    return row
+def _figures(programs: list[Any], args: Any, by_wall_time: bool = False) -> list[dict[str, Any]]:
+    calls = {i: partial(program, *args) for i, program in enumerate(programs)}
+    timings = timing.measure(calls, by_wall_time)
+    return [
+        {**timings[i]._asdict(), "temporary bytes": program.memory_analysis().temp_size_in_bytes}
+        for i, program in enumerate(programs)
+    ]
+
+
+def _row(name: str, shape: tuple[int, ...], ours: Any, *plain: Any) -> dict[str, Any]:
+    fastest = min(plain, key=lambda figures: figures["seconds"])
+    return {"step": name, "input": shape, "jaxnorm": ours, "plain": fastest}
 
 
 def train(name: str, model: Model, shape: tuple[int, ...], dtype: Any) -> dict[str, Any]:
@@ -34,8 +38,7 @@ def train(name: str, model: Model, shape: tuple[int, ...], dtype: Any) -> dict[s
         jax.jit(jax.value_and_grad(partial(model.loss, ops), (0, 1))).lower(*args).compile()
         for ops in (OURS, *model.plain_forms)
     ]
-    timings = timing.measure({i: partial(program, *args) for i, program in enumerate(programs)})
-    return _row(name, shape, programs, timings)
+    return _row(name, shape, *_figures(programs, args))
 
 
 def decode_rows(dtype: Any) -> list[dict[str, Any]]:
@@ -52,13 +55,9 @@ def decode_rows(dtype: Any) -> list[dict[str, Any]]:
             jax.jit(partial(decode, ops)).lower(layers, x).compile()
             for ops in (OURS, native, plain_norms())
         ]
-        calls = {i: partial(program, layers, x) for i, program in enumerate(programs)}
-        timings = timing.measure(calls, by_wall_time=True)
-        for index, name in enumerate(("decode", "decode, native")):
-            pair = (index, 2)
-            rows.append(
-                _row(name, x.shape, [programs[i] for i in pair], [timings[i] for i in pair])
-            )
+        default, kernels, plain = _figures(programs, (layers, x), by_wall_time=True)
+        rows.append(_row("decode", x.shape, default, plain))
+        rows.append(_row("decode, native", x.shape, kernels, plain))
     return rows
 
 

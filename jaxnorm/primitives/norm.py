@@ -47,7 +47,7 @@ def kept_besides_input(options: norm.NormOptions, operands: Collection[str]) -> 
 def why_xla_wins(options: norm.NormOptions, call: Call, x: Any) -> str:
     """A CUDA graph takes a microsecond longer over a custom call than over a kernel of XLA's own.
 
-    That decides where plain JAX needs only one kernel too. benchmarks/steps.py measures it.
+    That matters in calls of a few microseconds. benchmarks/steps.py measures it.
     """
     plain = not (options.centered or options.activation or options.quantize)
     inference = {slot.name for slot in call.results} <= {"y", "total"}
