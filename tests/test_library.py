@@ -10,10 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from harness import DTYPES, each, run_python
+from jax.extend.core import Primitive
 from oracle_norm import Problem, check_norms
 
 import jaxnorm
 from jaxnorm import _native
+from jaxnorm.primitives import compat
 
 LOADED = [library.module for library in _native.LIBRARIES.values() if library.module]
 
@@ -61,6 +63,15 @@ def test_import_loads_no_framework_and_reads_the_isa_setting():
         "print(cpu.isa(), *{'flax', 'haiku', 'equinox', 'torch'} & set(sys.modules))"
     )
     assert run_python("-c", code, JAXNORM_CPU_ISA="baseline").stdout.split() == ["baseline"]
+
+
+def test_import_does_not_wait_for_pallas():
+    code = (
+        "import sys, jax; before = set(sys.modules); import jaxnorm;"
+        "print(*(name for name in sys.modules.keys() - before if 'pallas' in name))"
+    )
+    assert run_python("-c", code).stdout.split() == []
+    assert compat.Primitive is Primitive
 
 
 def test_a_library_too_new_for_jaxlib_is_not_registered(monkeypatch):

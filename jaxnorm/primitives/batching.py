@@ -4,11 +4,11 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from jax import Array, lax
-from jax.extend.core import Primitive
 from jax.interpreters import batching
 
 from . import compat
 from .call import Call, Role
+from .compat import Primitive
 
 
 def register_batching(primitive: Primitive, roles: Mapping[str, Role]) -> None:

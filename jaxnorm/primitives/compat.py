@@ -8,16 +8,20 @@ import contextlib
 import enum
 from collections.abc import Callable, Sequence
 from itertools import compress
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 from jax import Array
-from jax.extend.core import Primitive
-from jax.extend.mlir import ir
 from jax.interpreters import batching, mlir, partial_eval
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
+from jaxlib.mlir import ir
 
 from .tilings import Tiling
+
+if TYPE_CHECKING:
+    from jax.extend.core import Primitive
+else:  # The same class. jax.extend loads Pallas, which would nearly double jaxnorm's import time.
+    Primitive = next(cls for cls in type(jax.lax.add_p).__mro__ if cls.__name__ == "Primitive")
 
 Context = Any  # An mlir.LoweringRuleContext, whose fields have wider types than they ever hold.
 

@@ -8,13 +8,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.extend.core import Primitive
 from jax.interpreters import ad
 
 from ..reference.rows import Rows
 from . import compat, lowering, record
 from .batching import register_batching
 from .call import Arrays, Call, Role, Signature
+from .compat import Primitive
 from .partitioning import result_type
 
 

@@ -7,14 +7,13 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from jax import Array
-from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
 from .. import _native
 from ..reference.rows import Rows
 from . import compat, launch, partitioning, record
 from .call import Arrays, Call, Shape, Signature
-from .compat import Context
+from .compat import Context, Primitive
 
 
 def register(primitive: Primitive, signature: Signature) -> None:

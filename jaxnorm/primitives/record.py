@@ -12,10 +12,11 @@ from typing import Any
 
 import numpy as np
 from jax import Array
-from jax.extend.core import Primitive
-from jax.extend.mlir import ir
-from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import ad, batching, mlir
+from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import stablehlo
+
+from .compat import Primitive
 
 _ATTRIBUTE = "jaxnorm.entry"
 
