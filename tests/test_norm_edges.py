@@ -90,11 +90,12 @@ def test_squares_that_overflow(backend, name, dtype, size):
 
 
 def test_a_decoders_rows_as_xla_takes_them(kernels):
-    x = (normal((4, 4096), F64) * np.array([[1e30], [1], [1e-3], [0]])).astype(BF16)
+    x = (normal((6, 8192), F64) * np.array([[1e30], [1e17], [1], [1], [1e-3], [0]])).astype(BF16)
+    x[2] = -1e36  # The largest sum.
     if kernels.name == "cuda":
         got = jax.jit(partial(jaxnorm.rms_norm, epsilon=1e-6))(x)
     else:
-        rows, options = Rows(x.shape, (-1,), affords_float64=True), (False, 1e-6, 0.0, None)
+        rows, options = Rows(x.shape, (-1,), stay_on_chip=True), (False, 1e-6, 0.0, None)
         got = jax.jit(partial(norm.forward, rows, norm.NormOptions(*options)))(x)["y"]
     want = wide(x) / np.sqrt((wide(x) ** 2).mean(-1, keepdims=True) + 1e-6)
     assert_within(np.asarray(got), want, result_bound(got.dtype))

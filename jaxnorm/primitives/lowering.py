@@ -101,7 +101,8 @@ def _lower(signature: Signature, platform: str, ctx: Context, *values: Any, call
 
     def whole(operands: Arrays) -> Arrays:
         run = Signature.evaluate if reason else launch.launch
-        rows = Rows(first.shape, call.axes, affords_float64=bool(xla_wins))  # They are few.
+        # XLA spreads a lone row over several blocks, with a kernel for each reduction.
+        rows = Rows(first.shape, call.axes, bool(xla_wins) and first.size > first.shape[-1])
         return run(signature, call, rows, operands)
 
     def positional(*operands: Array) -> list[Array]:

@@ -86,10 +86,10 @@ def _take(operands: dict[str, Array], *names: str) -> dict[str, Any]:
 
 def _rounded(array: Array, dtype: np.dtype) -> Array:
     """XLA would drop a plain cast, together with the one that widens its result again."""
-    if dtype == jnp.bfloat16:
-        return lax.reduce_precision(array, 8, 7).astype(dtype)
-    # That would flush float16's subnormals. A barrier does not, but it ends a fusion.
     stored = array.astype(dtype)
+    if dtype == jnp.bfloat16:  # After the cast, or XLA keeps a float32 copy in memory.
+        return lax.reduce_precision(stored, 8, 7)
+    # That would flush float16's subnormals. A barrier does not, but it ends a fusion.
     return lax.optimization_barrier(stored) if dtype == jnp.float16 else stored
 
 

@@ -2,7 +2,6 @@
 
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -44,11 +43,12 @@ def _centre(rows: Rows, x: Array, epsilon: float) -> tuple[Array, dict[str, Arra
 
 
 def _rescale(rows: Rows, x: Array, epsilon: float) -> tuple[Array, dict[str, Array]]:
-    if rows.affords_float64:  # XLA's GPU code fuses one reduction with its users, but not two.
-        with jax.enable_x64(True):
-            var = rows.mean(jnp.square(x.astype(jnp.float64)))
-            var, rstd = var.astype(x.dtype), lax.rsqrt(var + epsilon).astype(x.dtype)
-        return x * rstd, {"var": var, "rstd": rstd}
+    if rows.stay_on_chip:  # XLA's GPU code fuses reductions in a chain, but not side by side.
+        shrink = jnp.minimum(1, 2.0**56 / rows.max(jnp.abs(x)))
+        shrunk = x * shrink
+        var = rows.mean(shrunk * shrunk)
+        rstd = lax.rsqrt(var + epsilon)  # A row that shrank is still too large to feel epsilon.
+        return shrunk * rstd, {"var": _grown(var, shrink), "rstd": rstd * shrink}
     # With and without shrinking, side by side, so that both sums share one pass.
     limit, small = _ranges(x)
     shrunk = x * small

@@ -19,13 +19,14 @@ def widen(array: Array) -> Array:
 class Rows:
     """The rows of whole arrays. Reductions keep their axes, with size 1.
 
-    On one device's shard, a subclass adds the collectives.
+    On one device's shard, a subclass adds the collectives. Rows that `stay_on_chip` have at most
+    2¹⁵ values, and XLA reduces them twice in one kernel.
     """
 
     def __init__(
-        self, shape: tuple[int, ...], axes: tuple[int, ...], affords_float64: bool = False
+        self, shape: tuple[int, ...], axes: tuple[int, ...], stay_on_chip: bool = False
     ) -> None:
-        self.shape, self.axes, self.affords_float64 = shape, axes, affords_float64
+        self.shape, self.axes, self.stay_on_chip = shape, axes, stay_on_chip
 
     def size(self, dtype: np.dtype) -> Array:
         """How many values a row has."""
