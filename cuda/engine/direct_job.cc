@@ -33,7 +33,8 @@ void describe_blocks(DirectPlan& plan, const RowTuning& tuning, const DeviceLimi
   plan.by_tiles = Divisor(tiling.tiles);
   plan.by_step_stride = Divisor(plan.layout.step_stride);
   plan.by_steps = Divisor(plan.layout.steps);
-  if (plan.last_read || !overridden_flag(Override::bursts, tuning.bursts)) return;
+  const bool bursts = overridden_flag(Override::bursts, tuning.bursts && tiling.allows_bursts);
+  if (plan.last_read || !bursts) return;
   const int burst = tiling.tiles > 1 ? plan.tile_width : plan.teams_in_block * plan.width;
   plan.burst_bytes = burst * sizeof(uint16_t);
   plan.burst_lead = read_ahead_bytes(limits) / sizeof(uint16_t);

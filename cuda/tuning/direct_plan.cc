@@ -8,6 +8,9 @@ namespace {
 constexpr int kNarrowTile = kMinTeam * kFewestDirectPacks * kPackSize;
 // A cluster's blocks wait for each other, so several should share a multiprocessor.
 constexpr int kLeastTileThreads = 128, kMostTileThreads = 256;
+// Teams that fit such a block, with the most packs for each thread, keep enough reads on their way
+// without bursts.
+constexpr int kSmallBlockThreads = 64;
 
 // With the fewest idle lanes.
 std::optional<DirectTiling> in_cluster(int64_t width, const DeviceLimits& limits) {
@@ -38,7 +41,12 @@ std::optional<DirectTiling> plan_direct(const RowLayout& layout, const RowTiling
     return {{DirectForm::kNarrow, kFewestDirectPacks, kMinTeam, 1, walked.block_threads}};
   }
   if (walked.packs < kFewestDirectPacks || layout.groups > 1) return {};
-  return {{DirectForm::kLikeWalk, walked.packs, walked.team, 1, walked.block_threads}};
+  DirectTiling tiling{DirectForm::kLikeWalk, walked.packs, walked.team, 1, walked.block_threads};
+  if (tiling.packs == kMaxPacks && tiling.team <= kSmallBlockThreads) {
+    if (!overridden(Override::block_threads, 0)) tiling.block_threads = kSmallBlockThreads;
+    tiling.allows_bursts = false;
+  }
+  return tiling;
 }
 
 bool is_brief(const RowLayout& layout, const DirectTiling& tiling, const DeviceLimits& limits) {

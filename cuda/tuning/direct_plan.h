@@ -25,6 +25,7 @@ struct DirectTiling {
   int team;
   int tiles;
   int block_threads;
+  bool allows_bursts = true;
 
   int tile_width() const { return team * packs * kPackSize; }
   int teams_in_block() const { return block_threads / team; }
