@@ -21,13 +21,14 @@ struct NormBackwardOp : NormGradient<Variant> {
 
 void run(const NormBackward& norm, Workspace workspace, Stream stream) {
   const Buffer streams[] = {norm.x, norm.dy};
-  const RowJob job{.layout = norm.layout,
-                   .arithmetic = arithmetic_type(norm.x.dtype),
-                   .streams = streams,
-                   .results = {&norm.dx, 1},
-                   .sums = norm.sums,
-                   .summaries = norm.dx ? 1 : 0,
-                   .tuning = kColumnSumTuning};
+  const RowJob job{
+      .layout = norm.layout,
+      .arithmetic = arithmetic_type(norm.x.dtype),
+      .streams = streams,
+      .results = {&norm.dx, 1},
+      .sums = norm.sums,
+      .summaries = norm.dx ? 1 : 0,
+      .tuning = norm.x.dtype == Dtype::kFloat32 ? kWideColumnSumTuning : kColumnSumTuning};
   with_norm_variant(
       norm, {norm.x, norm.dy}, norm.dx && is_usual(norm), [&]<typename Variant>(Variant) {
         run_rows(NormBackwardOp<Variant>{{norm, bool{norm.dx}}}, job, workspace, stream);

@@ -58,7 +58,7 @@ struct FromResult : SoftmaxGradient<Types> {
   }
 };
 
-// The kernels for one type serve log-softmax with no bias, no cap and no gradient of the scale.
+// The kernels for one type serve calls with no bias, no cap and no gradient of the scale.
 template <typename Types>
 struct FromLogits : SoftmaxGradient<Types> {
   using Real = typename Types::Real;
@@ -69,7 +69,7 @@ struct FromLogits : SoftmaxGradient<Types> {
     using Held = typename Walk::Held;
     constexpr int kSize = Held::kSize;
     const SoftCap<Real>& cap = this->logits.cap;
-    const bool log = !kGeneral || this->log, capped = kGeneral && cap;
+    const bool capped = kGeneral && cap;
     RowReader<Real, 2> saved(walk, {this->saved.maximum.data, this->saved.log_sum.data});
     const Held bias = kGeneral ? walk.columns(this->logits.bias) : Held{};
     const uint32_t kept = walk.kept(this->logits.where);
@@ -87,7 +87,7 @@ struct FromLogits : SoftmaxGradient<Types> {
       }
       unrolled<kSize>(
           [&](int i) { p[i] = Math<Real>::exp2(fma(p[i] - maximum, kLog2E<Real>, shift)); });
-      if (!log) unrolled<kSize>([&](int i) { d[i] *= p[i]; });
+      if (!this->log) unrolled<kSize>([&](int i) { d[i] *= p[i]; });
       // A team without a row has no statistics either, so its exponentials may overflow.
       const uint32_t counted = !kGeneral || walk.has_row() ? kept : 0;
       d.mask(counted, 0);
@@ -127,13 +127,15 @@ void run(const SoftmaxBackward& softmax, Workspace workspace, Stream stream) {
   const bool wants_dbias{softmax.sums[SoftmaxBackward::kDbias]};
   const bool wants_dscale{softmax.sums[SoftmaxBackward::kDscale]};
   const bool sums = wants_dbias || wants_dscale;
+  const RowTuning& without_sums =
+      softmax.dy.dtype == Dtype::kFloat32 ? kWideSoftmaxBackwardTuning : kSoftmaxBackwardTuning;
   const RowJob job{.layout = softmax.layout,
                    .arithmetic = arithmetic_type(softmax.dy.dtype),
                    .streams = streams,
                    .results = {&softmax.dx, 1},
                    .sums = softmax.sums,
                    .summaries = 1,
-                   .tuning = sums ? kColumnSumTuning : kSoftmaxBackwardTuning,
+                   .tuning = sums ? kColumnSumTuning : without_sums,
                    .last_read = logits.last_key};
   const auto launch = [&]<typename Types>(Types) {
     const SoftmaxGradient<Types> gradient{LogitsSource<typename Types::Real>(logits),
@@ -145,8 +147,8 @@ void run(const SoftmaxBackward& softmax, Workspace workspace, Stream stream) {
     softmax.y ? run_rows(FromResult<Types>{gradient}, job, workspace, stream)
               : run_rows(FromLogits<Types>{gradient}, job, workspace, stream);
   };
-  const bool plain_log = softmax.log && !sums && !logits.bias && logits.soft_cap == 0;
-  with_types({streams[0], softmax.dy, softmax.dx}, softmax.dx && (softmax.y || plain_log), launch,
+  const bool plain = !sums && !logits.bias && logits.soft_cap == 0;
+  with_types({streams[0], softmax.dy, softmax.dx}, softmax.dx && (softmax.y || plain), launch,
              launch);
 }
 

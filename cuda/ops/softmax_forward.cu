@@ -79,6 +79,14 @@ struct SoftmaxForwardOp {
   }
 };
 
+const RowTuning& tuning_for(const SoftmaxForward& softmax) {
+  const Logits& logits = softmax.logits;
+  if (logits.bias) return kGeneralSoftmaxTuning;
+  if (size_of(logits.x.dtype) == 2) return kSoftmaxTuning;
+  const bool wide = logits.x.dtype == Dtype::kFloat32 && softmax.layout.width >= kWideSoftmaxWidth;
+  return wide && !logits.where ? kWideSoftmaxTuning : kGeneralSoftmaxTuning;
+}
+
 }  // namespace
 
 void run(const SoftmaxForward& softmax, Workspace workspace, Stream stream) {
@@ -89,8 +97,7 @@ void run(const SoftmaxForward& softmax, Workspace workspace, Stream stream) {
                    .results = {&softmax.y, 1},
                    .sums = {},
                    .summaries = 1,
-                   .tuning = size_of(logits.x.dtype) == 2 && !logits.bias ? kSoftmaxTuning
-                                                                          : kGeneralSoftmaxTuning,
+                   .tuning = tuning_for(softmax),
                    .last_read = logits.last_key,
                    .where = logits.where};
   const auto launch = [&]<bool kBiased, typename Types>(Types) {

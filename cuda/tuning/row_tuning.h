@@ -56,8 +56,15 @@ inline constexpr RowTuning kSoftmaxTuning =
     for_softmax({.uneven_walk = 8, .ragged_walk = 8, .cluster_walk = 8});
 inline constexpr RowTuning kGeneralSoftmaxTuning =
     for_softmax({.prefetch_bytes = 64, .uneven_walk = 8, .ragged_walk = 8});
+// For float32 rows of at least this width. Shorter ones need more rows to pay for a walk's start.
+inline constexpr int kWideSoftmaxWidth = 96;
+inline constexpr RowTuning kWideSoftmaxTuning =
+    for_softmax({.prefetch_bytes = 64, .uneven_walk = 8, .ragged_walk = 4});
 inline constexpr RowTuning kSoftmaxBackwardTuning =
     for_softmax({.most_narrow_packs = 3, .uneven_walk = 2, .ragged_walk = 4, .cluster_walk = 8});
+// Two float32 streams do best with one pack for each thread, and so twice the warps.
+inline constexpr RowTuning kWideSoftmaxBackwardTuning =
+    for_softmax({.cost_of_packs = {1, 3}, .uneven_walk = 4, .ragged_walk = 4, .cluster_walk = 8});
 
 // Drawing a mask makes a walk slower to start.
 inline constexpr RowTuning kDropoutTuning{
@@ -77,6 +84,7 @@ inline constexpr RowTuning kBusyAddNormTuning{.prefetch_bytes = 64};
 // Every walk stores a part of each column sum, so there should be few.
 inline constexpr RowTuning kColumnSumTuning{.cost_of_packs = {2.5, 3.5, 5.8, 8},
                                             .block_threads = 256};
+inline constexpr RowTuning kWideColumnSumTuning{.cost_of_packs = {1, 3}, .block_threads = 256};
 inline constexpr RowTuning kBusyColumnSumTuning{
     .cost_of_packs = {2.5, 3.5, 5.8, 8}, .block_threads = 256, .bursts = false, .most_stages = 2};
 
