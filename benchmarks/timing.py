@@ -18,7 +18,8 @@ import numpy as np
 Program = Callable[[], Any]
 Key = TypeVar("Key", bound=Hashable)
 _GPU_REPEATS = 9
-_CPU_ROUNDS, _CPU_REPEATS = 5, 5
+# On a GPU, wall time has to tell apart steps that differ by a few percent.
+_CPU_ROUNDS, _GPU_ROUNDS, _CALLS_IN_ROUND = 5, 60, 5
 
 
 class Timing(NamedTuple):
@@ -60,10 +61,10 @@ def measure(programs: Mapping[Key, Program], by_wall_time: bool = False) -> dict
 
 def _wall_times(programs: Mapping[Key, Program]) -> dict[Key, Timing]:
     times = collections.defaultdict(list)
-    for _ in range(_CPU_ROUNDS):  # In turns, so that a noisy neighbour slows all alike.
-        for key, program in programs.items():
+    for _ in range(_GPU_ROUNDS if on_gpu() else _CPU_ROUNDS):
+        for key, program in programs.items():  # In turns, so that a noisy neighbour slows all.
             time.sleep(0.02)  # Lets the previous library's threads stop spinning.
-            for _ in range(_CPU_REPEATS):
+            for _ in range(_CALLS_IN_ROUND):
                 start = time.perf_counter()
                 jax.block_until_ready(program())
                 times[key].append(time.perf_counter() - start)
