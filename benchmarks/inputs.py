@@ -40,6 +40,23 @@ def draw(kinds: Sequence[str], shape: tuple[int, ...], dtype: Any) -> list[Array
     ]
 
 
+def _vjp(function: Function, varying: Sequence[int], *args: Array) -> Any:
+    def of_varying(*arrays: Array) -> Any:
+        given = dict(zip(varying, arrays, strict=True))
+        return function(*(given.get(i, array) for i, array in enumerate(args)))
+
+    return jax.vjp(of_varying, *(args[i] for i in varying))
+
+
+def backward_program(
+    function: Function, args: Sequence[Array], varying: Sequence[int]
+) -> Callable[[], Any]:
+    """The backward pass alone, with the results as their own cotangents."""
+    results, pull_back = jax.jit(partial(_vjp, function, varying))(*args)
+    cotangents = jax.tree.map(jnp.copy, results)  # A saved result would be read once for both.
+    return partial(jax.jit(lambda pull_back, each: pull_back(each)), pull_back, cotangents)
+
+
 def program(
     function: Function, mode: str, args: Sequence[Array], varying: Sequence[int]
 ) -> Callable[[], Any]:
@@ -48,13 +65,9 @@ def program(
         return partial(jax.jit(lambda *a: function(*a)).lower(*args).compile(), *args)
 
     def step(cotangents: Any, *args: Array) -> Any:
-        def of_varying(*arrays: Array) -> Any:
-            given = dict(zip(varying, arrays, strict=True))
-            return function(*(given.get(i, array) for i, array in enumerate(args)))
-
         # In a model, other layers lie between the results and their cotangents. XLA stays free to
         # recompute what it saved, as it would be there.
-        results, pull_back = jax.vjp(of_varying, *(args[i] for i in varying))
+        results, pull_back = _vjp(function, varying, *args)
         results, cotangents = jax.lax.optimization_barrier((results, cotangents))
         return results, pull_back(cotangents)
 

@@ -23,7 +23,7 @@ from .workloads import Workload, add_selection, selected
 
 Plan = tuple[tuple[str, int], ...]
 
-_ROWS = ("direct=1,2 packs=2,3,4 bursts=1,2", "direct=1 walk=2,4,16,1024 stages=2,3")
+_ROWS = ("direct=1,2 packs=1,2,3,4 bursts=1,2", "direct=1 walk=2,4,16,1024 stages=2,3")
 _FOLDS = ("fold_packs=16,32,64,128",)
 _COLUMNS = (
     "slab_threads=128,256 row_bytes=32,64,128 block_kilobytes=24,48,96",
@@ -36,6 +36,10 @@ def plans_of(grid: str) -> Iterator[Plan]:
     """Every combination of a grid such as `packs=2,4 walk=4,16`."""
     choices = (choice.split("=") for choice in grid.split())
     return itertools.product(*([(name, int(v)) for v in each.split(",")] for name, each in choices))
+
+
+def _name(plan: Plan) -> str:
+    return " ".join(f"{choice}={value}" for choice, value in plan)
 
 
 def _usual_grids(workload: Workload) -> tuple[str, ...]:
@@ -60,22 +64,23 @@ def shares(
     plans = {(), *(plan for grid in grids or _usual_grids(workload) for plan in plans_of(grid))}
     operation, shape = workload.operation, workload.full_shape(values)
     args, passes = inputs.draw(operation.arguments, shape, dtype), operation.passes_in(dtype, shape)
+    function = partial(operation.ours, implementation="native")
+    # Each direction runs alone: a plan that suits one need not suit the other.
+    directions = {"forward": (passes[0], inputs.program(function, "forward", args, ()))}
+    if len(passes) > 1:
+        backward = inputs.backward_program(function, args, operation.varying)
+        directions["backward"] = (passes[1] - passes[0], backward)
     programs: dict[Any, timing.Program] = {"copy": timing.copy_program(args[0])}
-    for mode in inputs.MODES[: len(passes)]:
-        function = partial(operation.ours, implementation="native")
-        program = inputs.program(function, mode, args, operation.varying)
-        programs |= {(mode, plan): partial(_under, plan, program) for plan in plans}
+    for direction, (_, program) in directions.items():
+        programs |= {(direction, plan): partial(_under, plan, program) for plan in plans}
     timings = timing.measure(programs)
     one_pass = timings["copy"].seconds / 2
-
-    found: dict[str, dict[str, float]] = {}
-    for plan in plans:  # A plan that suits one direction need not suit the other.
-        name, forward = " ".join(f"{k}={v}" for k, v in plan), timings["forward", plan].seconds
-        found.setdefault("forward", {})[name] = 100 * passes[0] * one_pass / forward
-        if len(passes) > 1:
-            limit, seconds = (passes[1] - passes[0]) * one_pass, timings["training", plan].seconds
-            found.setdefault("backward", {})[name] = 100 * limit / (seconds - forward)
-    return found
+    return {
+        direction: {
+            _name(plan): 100 * count * one_pass / timings[direction, plan].seconds for plan in plans
+        }
+        for direction, (count, _) in directions.items()
+    }
 
 
 def main() -> None:
