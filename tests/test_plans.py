@@ -1,6 +1,7 @@
 """Launch plans for other cards, and the workspace that plans must fit. Neither needs a GPU."""
 
 import os
+import re
 import shutil
 import subprocess
 
@@ -31,7 +32,10 @@ def check_plans(tmp_path_factory):
         pytest.skip("needs a C++ compiler")
     program = tmp_path_factory.mktemp("plans") / "check_plans"
     sources = [ROOT / "tests/native/check_plans.cc", *ROOT.glob("cuda/tuning/*.cc")]
-    subprocess.run([compiler, "-std=c++20", f"-I{ROOT}", *sources, "-o", program], check=True)
+    tables = (ROOT / "cuda/tuning/row_tuning.h").read_text()
+    tunings = ",".join(re.findall(r"constexpr RowTuning (k\w+)", tables))
+    options = ["-std=c++20", "-O1", f"-I{ROOT}", f"-DTUNINGS={tunings}"]
+    subprocess.run([compiler, *options, *sources, "-o", program], check=True)
     return program
 
 
@@ -39,7 +43,7 @@ def check_plans(tmp_path_factory):
 def test_every_plan_fits_the_card(check_plans, card):
     done = subprocess.run([check_plans, *map(str, CARDS[card])], capture_output=True, text=True)
     assert done.returncode == 0, done.stdout
-    assert int(done.stdout) > 50000
+    assert int(done.stdout) > 1_000_000
 
 
 def test_a_card_without_room_is_noticed(check_plans):

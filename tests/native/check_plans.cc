@@ -1,10 +1,10 @@
 // Makes launch plans for cards that are not here, and checks that each could run. It prints the
-// first that could not.
+// first that could not. TUNINGS lists the names of row_tuning.h's tables.
 #include <bit>
 #include <cstdio>
 #include <cstdlib>
 #include <exception>
-#include <string>
+#include <stdexcept>
 #include <vector>
 
 #include "common/row_workspace.h"
@@ -16,12 +16,13 @@
 namespace jaxnorm::gpu {
 namespace {
 
-std::string current_plan;
+const char* current_kind = "";
+std::vector<int64_t> current_numbers;
 int64_t plans = 0;
 
 void begin(const char* kind, std::initializer_list<int64_t> numbers) {
-  current_plan = kind;
-  for (const int64_t number : numbers) current_plan += " " + std::to_string(number);
+  current_kind = kind;
+  current_numbers = numbers;
   ++plans;
 }
 
@@ -49,6 +50,7 @@ void check_rows(const RowWork& work, const RowTuning& tuning, const DeviceLimits
   CHECK(tiling.shared_bytes + kStaticSharedBytes <= card.shared_bytes_per_block);
   CHECK(int64_t{tiling.tiles} * tiling.tile_width() >= work.width);
   CHECK(tiling.tiles == 1 || tiling.team == tiling.block_threads);
+  CHECK(tiling.tiles == 1 || tiling.packs == work.forms.tiled_packs);
   CHECK(tiling.join != Join::kCluster || tiling.tiles <= card.cluster_blocks);
   CHECK(tiling.join != Join::kWorkspace ||
         tiling.tiles <= ceil_div<int64_t>(work.width + 7, narrowest_tile(work.stream_bytes)));
@@ -56,6 +58,7 @@ void check_rows(const RowWork& work, const RowTuning& tuning, const DeviceLimits
   for (const int64_t rows : {1, 1000}) {
     RowLayout layout;
     layout.width = work.width, layout.steps = rows, layout.step_stride = 1;
+    layout.groups = work.is_one_group ? 1 : 3;
     if (const auto direct = plan_direct(layout, tiling, true, card)) {
       check_team(direct->team, direct->block_threads, card);
       CHECK(direct->tiles <= card.cluster_blocks);
@@ -64,21 +67,30 @@ void check_rows(const RowWork& work, const RowTuning& tuning, const DeviceLimits
     const RowSchedule schedule =
         plan_schedule(layout, tiling, tuning, card.multiprocessors, 7, 1 << 20);
     CHECK(schedule.parts >= 1 && schedule.parts <= 7);
-    CHECK(schedule.blocks / tiling.tiles * tiling.teams_in_block() >= schedule.walkers());
+    const int64_t teams = schedule.blocks / tiling.tiles * tiling.teams_in_block();
+    CHECK(teams >= layout.groups * schedule.walkers());
   }
 }
 
 void check_row_engine(const DeviceLimits& card) {
-  // The bytes that operations read for an element, and the most packs that their kernels take.
-  constexpr int kStreams[][2] = {{2, 4},  {4, 4},  {6, 2},  {8, 2}, {8, 1},
-                                 {12, 1}, {16, 1}, {24, 1}, {32, 1}};
+  // The bytes that operations read for an element, and the kernels that they have.
+  constexpr struct {
+    int bytes;
+    RowForms forms;
+  } kOperations[] = {{2, {4, 4, true}},   {4, {4, 4, true}},   {4, {3, 2, true}},
+                     {4, {2, 2, true}},   {6, {2, 2, true}},   {8, {2, 2, true}},
+                     {2, {3, 3, false}},  {4, {3, 3, false}},  {6, {2, 2, false}},
+                     {8, {2, 2, false}},  {8, {1, 1, false}},  {12, {1, 1, false}},
+                     {16, {1, 1, false}}, {24, {1, 1, false}}, {32, {1, 1, false}}};
+  constexpr RowTuning kTunings[] = {TUNINGS};
   for (const int64_t width : widths()) {
-    for (const auto [bytes, packs] : kStreams) {
-      for (const RowTuning& tuning : {kPlainTuning, kSoftmaxTuning, kColumnSumTuning}) {
-        for (const bool reduces : {false, true}) {
-          begin("rows", {width, bytes, packs, reduces});
-          check_rows({width, {packs, packs, bytes == 2}, bytes, bytes < 8 ? 4 : 8, reduces, true},
-                     tuning, card);
+    for (const auto& [bytes, forms] : kOperations) {
+      for (const RowTuning& tuning : kTunings) {
+        for (int options = 0; options < 8; ++options) {
+          const bool sums = options & 1, reduces = options & 2, is_one_group = options & 4;
+          const int sum_bytes = !sums ? 0 : bytes < 8 || forms.has_narrow ? 4 : 8;
+          begin("rows", {width, bytes, forms.max_packs, &tuning - kTunings, options});
+          check_rows({width, forms, bytes, sum_bytes, reduces, is_one_group}, tuning, card);
         }
       }
     }
@@ -142,7 +154,9 @@ int main(int, char** arguments) {
     check_row_engine(card);
     check_column_engine(card);
   } catch (const std::exception& error) {
-    std::printf("%s: %s\n", current_plan.c_str(), error.what());
+    std::printf("%s", current_kind);
+    for (const long long value : current_numbers) std::printf(" %lld", value);
+    std::printf(": %s\n", error.what());
     return 1;
   }
   std::printf("%lld\n", static_cast<long long>(plans));
