@@ -28,6 +28,7 @@ class Norms:
     rms_norm: Function
     add_rms_norm: Function
     dropout_add_layer_norm: Function
+    bias_gelu: Function
     group_norm_silu: Function
     batch_norm_relu: Function
 
@@ -38,6 +39,7 @@ OURS = Norms(
     lambda x, residual, x_bias, scale, bias, key: jaxnorm.add_layer_norm(
         x, residual, scale, bias, x_bias=x_bias, rate=RATE, key=key
     )[0],
+    jaxnorm.bias_act_dropout,
     partial(jaxnorm.group_norm, num_groups=GROUPS, activation="silu"),
     partial(jaxnorm.batch_norm, activation="relu"),
 )
@@ -48,6 +50,7 @@ def plain_norms(one_pass: bool = True, generator: str = "threefry2x32") -> Norms
         plain.rms_norm,
         plain.add_rms_norm,
         partial(plain.dropout_add_layer_norm, one_pass=one_pass, generator=generator),
+        lambda x, bias: jax.nn.gelu(x + bias.astype(x.dtype)),
         partial(plain.group_norm_silu, one_pass=one_pass),
         partial(plain.batch_norm_relu, one_pass=one_pass),
     )
@@ -83,7 +86,7 @@ def _bert(ops: Norms, w: Weights, x: Array, key: Array) -> Array:
     q, k, v = _project_heads(x, w, 64)
     mixed = _attention(q, k, v, causal=False) @ w["o"]
     x = ops.dropout_add_layer_norm(mixed, x, w["o bias"], *_affine(w, 0), first)
-    hidden = jax.nn.gelu(x @ w["up"] + w["up bias"].astype(x.dtype)) @ w["down"]
+    hidden = ops.bias_gelu(x @ w["up"], w["up bias"]) @ w["down"]
     return ops.dropout_add_layer_norm(hidden, x, w["down bias"], *_affine(w, 1), second)
 
 
