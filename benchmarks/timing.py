@@ -63,7 +63,8 @@ def _wall_times(programs: Mapping[Key, Program]) -> dict[Key, Timing]:
     times = collections.defaultdict(list)
     for _ in range(_GPU_ROUNDS if on_gpu() else _CPU_ROUNDS):
         for key, program in programs.items():  # In turns, so that a noisy neighbour slows all.
-            time.sleep(0.02)  # Lets the previous library's threads stop spinning.
+            if not on_gpu():
+                time.sleep(0.02)  # Lets the previous library's threads stop spinning.
             for _ in range(_CALLS_IN_ROUND):
                 start = time.perf_counter()
                 jax.block_until_ready(program())
