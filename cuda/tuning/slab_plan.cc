@@ -23,6 +23,8 @@ constexpr SlabTuning kSmallResidentTuning{.threads = 128, .row_bytes = 64, .bloc
 constexpr SlabTuning kLightResidentTuning{.threads = 160, .row_bytes = 64, .block_bytes = 48 << 10};
 // Fewer threads need less scratch memory, which may make room for one more block.
 constexpr SlabTuning kSlimResidentTuning{.threads = 128, .row_bytes = 64, .block_bytes = 96 << 10};
+// With 16-bit types, they also do better if the usual threads would have fewer rows than this.
+constexpr int kFewResidentRows = 8;
 constexpr SlabTuning kStreamedTuning{.threads = 256, .row_bytes = 256, .block_bytes = 96 << 10};
 constexpr int kMostResidentBytes = 88 << 10;  // Two such blocks still fit a multiprocessor.
 // A pass that waits for no other block does best in short blocks, which go through memory in order.
@@ -154,8 +156,10 @@ class Planner {
     };
     int64_t channels = unit;
     while (channels < all && channels + unit <= most && is_narrow(channels)) channels += unit;
-    // Planar slabs stay narrow enough for each channel's threads to read whole lines.
-    const int64_t widest = planar_ ? tuning_.threads / kRunLanes : most;
+    // Planar slabs stay narrow enough for each channel's threads to read whole lines. Others have
+    // at most a channel for each thread: more would add threads that take no rows.
+    const int64_t widest =
+        planar_ ? tuning_.threads / kRunLanes : std::min<int64_t>(most, tuning_.threads);
     const int64_t channel_bytes =
         layout_.per_channel() / planes_ * work_.streams * work_.slot_bytes() / work_.vector;
     while (channels < all && 2 * channels <= widest &&
@@ -246,14 +250,17 @@ std::optional<SlabPlan> best_resident(const SlabWork& work, const DeviceLimits& 
     return Planner(work, limits, tuning).resident();
   };
   const auto usual = under(kResidentTuning);
-  if (!usual) return usual;
+  if (!usual) return under(kSlimResidentTuning);  // Its slabs can be narrower.
   if (usual->scratch_offset <= kSmallResidentTuning.block_bytes) return under(kSmallResidentTuning);
   const auto light = work.streams == 1 ? under(kLightResidentTuning) : std::nullopt;
   if (light && light->parts <= kMaxClusterBlocks / 2) return light;
   const auto slim = under(kSlimResidentTuning);
-  const bool gains = slim && slim->parts == usual->parts &&
-                     blocks_that_fit(*slim, limits) > blocks_that_fit(*usual, limits);
-  return gains ? slim : usual;
+  if (!slim || std::bit_ceil<uint32_t>(slim->parts) != std::bit_ceil<uint32_t>(usual->parts))
+    return usual;
+  const bool more_blocks = slim->parts == usual->parts &&
+                           blocks_that_fit(*slim, limits) > blocks_that_fit(*usual, limits);
+  const bool few_rows = work.element_bytes == 2 && usual->chunk_rows < kFewResidentRows;
+  return more_blocks || few_rows ? slim : usual;
 }
 
 }  // namespace
