@@ -7,6 +7,7 @@ import pytest
 from guards import guarded
 from harness import BF16, DTYPES, F16, F32, assert_same_bits, each, kernel_calls, normal, residuals
 from oracle_channels import Images, check_channels
+from test_ffi import record_calls
 
 import jaxnorm
 
@@ -97,6 +98,46 @@ def test_options(backend, name, layout, dtype):
             for shape in ((3, 8, 8, 16), (2, 1500, 6))
         ),
     )
+
+
+@each("name", ["group_norm", "instance_norm"])
+@each("dtype", [BF16, F32])
+def test_many_small_planes(kernels, name, dtype):
+    options = [
+        {"activation": "silu"},
+        {"activation": "relu", "scale_offset": 1.0, "parameter_type": dtype},
+        {"affine": False, "dtype": F32},
+        {"shortcut": True},  # Only its backward pass is a layer norm's.
+    ]
+    shapes = [(33, 7, 7, 6), (32, 4, 4, 4), (32, 17, 17, 2), (40, 12)]
+    check_channels(
+        kernels,
+        *(draw(name, "first", shapes[0], dtype, **chosen) for chosen in options),
+        *(draw(name, "first", shape, dtype) for shape in shapes[1:]),
+    )
+
+
+@each(
+    "shape, scale_shape, engine",
+    [
+        ((32, 64, 7, 7), (64,), "layer"),
+        ((32, 64, 33, 33), (64,), "layer"),
+        ((32, 64, 8, 8), (64,), "layer"),
+        ((32, 64, 16, 16), (64,), "group"),
+        ((32, 64, 255, 255), (64,), "group"),
+        ((4, 64, 7, 7), (64,), "group"),
+        ((32, 64, 7, 7), (32, 64), "group"),
+    ],
+)
+@pytest.mark.usefixtures("cpu")
+def test_parameters_are_expanded_only_where_that_pays(shape, scale_shape, engine):
+    def loss(x, scale):
+        return jaxnorm.group_norm(x, scale, num_groups=8, channel_axis=1).sum()
+
+    arrays = (jax.ShapeDtypeStruct(own, F32) for own in (shape, scale_shape))
+    assert [call.target for call in record_calls(jax.grad(loss, (0, 1)), *arrays)] == [
+        f"jaxnorm_{engine}_norm_{direction}_v1" for direction in ("forward", "backward")
+    ]
 
 
 def test_other_arrangements_of_axes(backend):

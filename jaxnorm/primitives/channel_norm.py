@@ -1,13 +1,17 @@
 """The column engines' kernels: group norm, moments, and normalising with given statistics."""
 
-from collections.abc import Callable, Collection
+import dataclasses
+import math
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
+
+import jax
 
 from ..reference import moments as reference
 from ..reference import norm as norm_reference
 from ..reference.moments import STATISTICS
 from . import norm
-from .call import Arrays, Call, ColumnTarget, Role, Signature, with_derivatives
+from .call import Arrays, Call, ColumnTarget, Role, Shape, Signature, with_derivatives
 from .differentiation import Operation
 from .kernel import Backward, Kernel
 from .shard import ShardRows
@@ -20,6 +24,8 @@ _GIVEN_ROLES = (
     | dict.fromkeys(("mean", "correction", "rstd"), Role.PARAM)
     | dict.fromkeys(("shift", "stretch"), Role.ROW)
 )
+_SMALL_PLANE, _MANY_EXAMPLES = 256, 32
+_LONGEST_ROW, _LONGEST_RAGGED_ROW = 4096, 65536
 
 
 def _backward(signature: Signature) -> Kernel:
@@ -49,10 +55,35 @@ def _signature(
     )
 
 
+def _suits_rows(call: Call, shapes: Mapping[str, Shape]) -> bool:
+    """Whether a channels-first call is faster as a layer norm of each group.
+
+    The column engines work out each channel's line apart, which a small plane does not pay for, and
+    have no vectors for a ragged one. The row engines need the parameters expanded over the planes,
+    which many examples pay for.
+    """
+    x = shapes["x"]
+    if "shortcut" in shapes or any(map(jax.export.is_symbolic_dim, x)):
+        return False
+    parameters = [own for name, own in shapes.items() if _ROLES.get(name) is Role.PARAM]
+    parameters += [slot.shape_in(x) for slot in call.results if slot.name in ("dscale", "dbias")]
+    alike = [axis for axis in range(-len(x), 0) if all(own[axis] == 1 for own in parameters)]
+    plane = math.prod(x[axis] for axis in alike if axis in call.axes)
+    examples = math.prod(x[axis] for axis in alike if axis not in call.axes)
+    longest = _LONGEST_RAGGED_ROW if plane % 4 else _LONGEST_ROW if plane < _SMALL_PLANE else 0
+    return examples >= _MANY_EXAMPLES and math.prod(x[axis] for axis in call.axes) <= longest
+
+
 def _declare_measuring(name: str) -> Operation:
-    forward = _signature(name, "group_norm_forward", _ROLES, norm_reference.forward)
-    backward = _signature(
-        f"{name}_backward", "group_norm_backward", with_derivatives(_ROLES), norm_reference.backward
+    def signature(label: str, direction: str, roles: Any, definition: Any) -> Signature:
+        on_columns = _signature(label, f"group_norm_{direction}", roles, definition)
+        return dataclasses.replace(
+            on_columns, target=f"jaxnorm_layer_norm_{direction}_v1", suits_rows=_suits_rows
+        )
+
+    forward = signature(name, "forward", _ROLES, norm_reference.forward)
+    backward = signature(
+        f"{name}_backward", "backward", with_derivatives(_ROLES), norm_reference.backward
     )
     return Operation(
         Kernel(forward),

@@ -10,7 +10,8 @@ from .call import Arrays, Call, Shape, Signature
 
 
 def _takes_rows(signature: Signature, call: Call, shapes: Mapping[str, Shape]) -> bool:
-    return bool(signature.target) and rows.are_last(call.axes, shapes[call.operands[0]])
+    are_last = rows.are_last(call.axes, shapes[call.operands[0]])
+    return bool(signature.target) and are_last and signature.suits_rows(call, shapes)
 
 
 def _with_axes_last(call: Call, rank: int) -> tuple[Call, list[int]]:
