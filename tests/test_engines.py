@@ -28,7 +28,7 @@ CARDS = [
 ROW_PLANS = [
     *CARDS,
     {"direct": 2, "packs": 2, "bursts": 2, "ahead_kilobytes": 1, "fold_packs": 2},
-    {"direct": 2, "packs": 3, "resident_blocks": 2, "stages": 3},
+    {"direct": 2, "packs": 3, "resident_blocks": 2, "stages": 3, "walk": 3},
     {"direct": 2, "block_threads": 160},
     {"direct": 1, "packs": 4, "resident_blocks": 1, "walk": 2, "ahead_kilobytes": 16},
     {"direct": 1, "packs": 1, "resident_blocks": 3, "stages": 2, "bursts": 2},
@@ -42,6 +42,8 @@ COLUMN_PLANS = [
 ROWS = [(37, 5), (21, 64), (13, 197), (11, 768), (7, 2056), (5, 4099), (3, 20000), (2, 50257)]
 # Narrow teams, with two to four packs each. Some warps have all their rows, and some do not.
 SHORT_ROWS = [(203, 33), (141, 77), (75, 100)]
+# A thread for each row. Under one of the plans, a warp takes several chunks of several turns.
+TINY_ROWS = [(1003, 3), (901, 10), (70, 16), (131, 23), (97, 32)]
 every_type = each("dtype", DTYPES)
 
 
@@ -98,9 +100,10 @@ def test_norms(under, name, dtype):
         ROW_PLANS,
         check_norms,
         name,
-        *(Problem.draw(shape, dtype, bias=bias) for shape in ROWS + SHORT_ROWS),
+        *(Problem.draw(shape, dtype, bias=bias) for shape in ROWS + SHORT_ROWS + TINY_ROWS),
         large_means.with_x(normal((9, 512), dtype, mean=30)),
         Problem.draw((3, 5, 7, 96), dtype, (3, 1, 7, 96), bias, scale_offset=1.0),
+        Problem.draw((3, 5, 7, 12), dtype, (3, 1, 7, 12), bias, scale_offset=1.0),
         Problem.draw((70, 1024), dtype, bias=bias, parameter_type=dtype),
         Problem.draw((6, 40), dtype, activation="gelu"),
     )
@@ -151,7 +154,9 @@ def test_softmax(under, name, dtype):
         ROW_PLANS,
         check_softmax,
         name,
-        *(Attention.draw(shape, dtype) for shape in ROWS + SHORT_ROWS),
+        *(Attention.draw(shape, dtype) for shape in ROWS + SHORT_ROWS + TINY_ROWS),
+        Attention.draw((2, 3, 13, 13), dtype, where=(2, 1, 1, 13), causal=True, scale=0.5),
+        Attention.draw((75, 8), dtype, bias=(1, 8), traced=0.7, soft_cap=4.0),
         Attention.draw((2, 3, 40, 40), dtype, where=(2, 1, 1, 40), causal=True, scale=0.5),
         Attention.draw((3, 20001), dtype, causal=True),
         Attention.draw((2, 3, 9, 129), dtype, bias=(2, 1, 9, 129)),
@@ -165,13 +170,15 @@ def test_cross_entropy(under, dtype):
         ROW_PLANS,
         check_losses,
         *(Prediction.draw(shape, dtype) for shape in ROWS[::2] + ROWS[-1:] + SHORT_ROWS[:1]),
+        *(Prediction.draw(shape, dtype, label_smoothing=0.1) for shape in TINY_ROWS),
         Prediction.draw((9, 1000), dtype, label_smoothing=0.1, ignore_index=0, soft_cap=5.0),
     )
 
 
 @every_type
 def test_moments(under, dtype):
-    problems = [*((shape, -1) for shape in ROWS), ((3001, 24), 0), ((5, 3, 301), (0, 2))]
+    rows = ROWS + SHORT_ROWS[1:2] + TINY_ROWS[1::2]
+    problems = [*((shape, -1) for shape in rows), ((3001, 24), 0), ((5, 3, 301), (0, 2))]
     under(COLUMN_PLANS, check_moments, *((normal(s, dtype, mean=3), axes) for s, axes in problems))
 
 
@@ -186,6 +193,7 @@ def test_group_norm(under, dtype):
         draw((2, 33, 9), dtype, num_groups=3, shortcut=True, per_sample=True),
         draw((3, 20, 48, 48), dtype, num_groups=2, channel_axis=1),
         draw((3, 16, 7, 7), dtype, num_groups=4, channel_axis=1),
+        draw((32, 6, 7, 7), dtype, num_groups=2, channel_axis=1),
     )
 
 

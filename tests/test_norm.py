@@ -211,7 +211,7 @@ def test_gradients_through_the_statistics(backend, name, dtype, width):
 @each("dtype", DTYPES)
 @each("margin", [1, 64])
 def test_buffers_between_guards(kernels, name, dtype, margin):
-    shapes = [(1, 1), (37, 7), (600, 64), (40, 1023), (9, 4096), (3, 20001), (1, 300001)]
+    shapes = [(1, 1), (37, 7), (70, 16), (600, 64), (40, 1023), (9, 4096), (3, 20001), (1, 300001)]
     with guarded(kernels, margin):
         check_norms(kernels, name, *(usual(name, shape, dtype) for shape in shapes))
 
@@ -227,7 +227,7 @@ def test_a_row_has_the_same_bits_in_any_batch(kernels, name, dtype):
     assert_same_bits(alone, [y[5:6] for y in together])
 
 
-@each("shape", [(20000, 96), (700, 5000), (3, 400000)])
+@each("shape", [(300000, 10), (20000, 96), (700, 5000), (3, 400000)])
 def test_two_runs_give_the_same_bits(kernels, shape):
     problem, function = Problem.draw(shape), kernels.bind(jaxnorm.layer_norm)
     step = jax.jit(lambda *a: jax.vjp(function, *a)[1](a[0]))

@@ -206,6 +206,12 @@ struct Values {
   JAXNORM_DEVICE Real* pack(int p) { return element + p * kPackSize; }
   JAXNORM_DEVICE const Real* pack(int p) const { return element + p * kPackSize; }
 
+  JAXNORM_DEVICE Values plus(Real offset) const {
+    Values sums = *this;
+    if (offset != 0) unrolled<kSize>([&](int i) { sums[i] += offset; });
+    return sums;
+  }
+
   // Sets the elements whose bit is not in `kept`.
   JAXNORM_DEVICE void mask(uint32_t kept, Real filler) {
     kept = opaque(kept);

@@ -22,18 +22,17 @@ int64_t parameter_bytes(const RowJob& job) {
   return bytes * job.layout.width;
 }
 
-void describe_blocks(DirectPlan& plan, const RowTuning& tuning, const DeviceLimits& limits) {
+void describe_blocks(DirectPlan& plan, const RowJob& job, const DeviceLimits& limits) {
   const DirectTiling& tiling = plan.tiling;
-  plan.rows = plan.layout.rows();
-  plan.width = plan.layout.width;
+  plan.groups = RowGroups(job.layout);
+  plan.rows = job.layout.rows();
+  plan.width = job.layout.width;
   plan.count = Count<float>(plan.width);
   plan.tile_width = tiling.tile_width();
   plan.team_shift = std::bit_width<uint32_t>(tiling.team - 1);
   plan.teams_in_block = tiling.teams_in_block();
   plan.by_tiles = Divisor(tiling.tiles);
-  plan.by_step_stride = Divisor(plan.layout.step_stride);
-  plan.by_steps = Divisor(plan.layout.steps);
-  const bool bursts = overridden_flag(Override::bursts, tuning.bursts && tiling.allows_bursts);
+  const bool bursts = overridden_flag(Override::bursts, job.tuning.bursts && tiling.allows_bursts);
   if (plan.last_read || !bursts) return;
   const int burst = tiling.tiles > 1 ? plan.tile_width : plan.teams_in_block * plan.width;
   plan.burst_bytes = burst * sizeof(uint16_t);
@@ -64,11 +63,10 @@ bool run_direct_job(const RowJob& job, const RowTiling& walked, const DirectKern
   if (!brief && parameter_bytes(job) > kMostDirectParameterBytes) return false;
 
   plan = {};
-  plan.layout = job.layout;
   plan.tiling = *tiling;
   plan.last_read = job.last_read;
   std::ranges::copy(job.streams, plan.streams);
-  describe_blocks(plan, job.tuning, limits);
+  describe_blocks(plan, job, limits);
   const LaunchShape shape{
       .blocks = ceil_div<int64_t>(plan.rows, plan.teams_in_block) * tiling->tiles,
       .threads = tiling->block_threads,

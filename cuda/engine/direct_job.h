@@ -3,6 +3,7 @@
 
 #include "common/moments.h"
 #include "cuda/core/divisor.h"
+#include "cuda/engine/row_groups.h"
 #include "cuda/engine/row_job.h"
 #include "cuda/tuning/direct_plan.h"
 
@@ -10,7 +11,7 @@ namespace jaxnorm::gpu {
 
 // What the host tells a direct kernel.
 struct DirectPlan {
-  RowLayout layout;
+  RowGroups groups;
   DirectTiling tiling;
   Buffer streams[kSureStreams];
   Parameter last_read;
@@ -20,7 +21,7 @@ struct DirectPlan {
   int tile_width;
   int team_shift;
   int teams_in_block;
-  Divisor by_tiles, by_step_stride, by_steps;
+  Divisor by_tiles;
   // Blocks that start below `burst_end` ask L2 for what a later block will read.
   int64_t burst_end;
   int burst_lead;

@@ -24,7 +24,8 @@ class DirectWalk {
  public:
   using Real = float;
   using Held = Values<Real, kPacks>;
-  static constexpr bool kHasTiles = kForm == DirectForm::kCluster, kIsDirect = true;
+  static constexpr bool kHasTiles = kForm == DirectForm::kCluster, kIsDirect = true,
+                        kIsSolo = false;
 
   JAXNORM_DEVICE DirectWalk(const DirectPlan& plan, WalkStorage<Real>& storage)
       : plan_(plan),
@@ -139,11 +140,8 @@ class DirectWalk {
 
   JAXNORM_DEVICE int64_t offset_in(const Parameter& parameter) const {
     // Other calls with groups take a RowWalk, which reads their parameters less often.
-    if (kForm == DirectForm::kLikeWalk || plan_.layout.group_axes == 0) return 0;
-    const uint32_t row = lesser(row_, plan_.rows - 1);
-    const uint32_t outer = row / plan_.by_step_stride / plan_.by_steps;
-    const uint32_t group = outer * plan_.layout.step_stride + row % plan_.by_step_stride;
-    return plan_.layout.offset(group, parameter.strides);
+    if (kForm == DirectForm::kLikeWalk) return 0;
+    return plan_.groups.offset_in(parameter, lesser(row_, plan_.rows - 1));
   }
 
   template <bool kCached, typename T>

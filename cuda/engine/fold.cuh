@@ -13,6 +13,7 @@
 #include "cuda/core/device.h"
 #include "cuda/core/pack.cuh"
 #include "cuda/core/team.cuh"
+#include "cuda/engine/short_fold.cuh"
 #include "cuda/tuning/fold_plan.h"
 
 namespace jaxnorm::gpu {
@@ -144,8 +145,9 @@ jaxnorm_finish_fold(JAXNORM_ARGUMENT FoldArguments<Op> arguments) {
 template <typename Op>
 void run_fold(const Op& op, Buffer x, int64_t rows, int64_t width, int thread_packs,
               Workspace workspace, Stream stream) {
+  if (try_short_fold(op, x, rows, width, stream)) return;
   using Summary = typename Op::Summary;
-  const FoldPlan plan = plan_fold(width, thread_packs);
+  const FoldPlan plan = plan_fold(width, size_of(x.dtype), thread_packs);
   const int64_t blocks = ceil_div<int64_t>(rows * plan.chunks * plan.team, plan.threads);
   FoldArguments<Op> arguments{op, x, rows, width, plan, nullptr};
   if (plan.chunks > 1) {

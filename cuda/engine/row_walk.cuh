@@ -32,7 +32,7 @@ class RowWalk {
  public:
   using Real = typename Types::Real;
   using Held = Values<Real, kPacks>;
-  static constexpr bool kHasTiles = kTiled, kIsDirect = false;
+  static constexpr bool kHasTiles = kTiled, kIsDirect = false, kIsSolo = false;
   static constexpr int kPackStride = Columns::kPackStride;
 
   JAXNORM_DEVICE RowWalk(const WalkPlan& plan, WalkStorage<Real>& storage, uint4* shared)
@@ -65,10 +65,7 @@ class RowWalk {
 
   // The same plus `offset`, or ones.
   JAXNORM_DEVICE Held factors(const Parameter& parameter, Real offset = 0) const {
-    if (!parameter) return Held::filled(1);
-    Held values = tile_.load(parameter, offset_in(parameter));
-    if (offset != 0) unrolled<Held::kSize>([&](int i) { values[i] += offset; });
-    return values;
+    return parameter ? tile_.load(parameter, offset_in(parameter)).plus(offset) : Held::filled(1);
   }
 
   // A parameter that is constant along the row.

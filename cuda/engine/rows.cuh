@@ -8,6 +8,7 @@
 //   kResidentThreads             optionally, more than a block, to bound its registers
 //   kMasksOverhang               optionally, that it needs no zeros outside the row
 //   kDirect                      optionally, that it uses only what direct_walk.cuh offers
+//   kSoloPacks                   optionally, up to which size a thread takes a row alone
 //   kStreams, Summaries          how many inputs it reads, and a tuple of what it reduces a row to
 //   operator()(walk)             its code (row_walk.cuh)
 #pragma once
@@ -18,6 +19,7 @@
 #include "cuda/engine/direct_walk.cuh"
 #include "cuda/engine/row_job.h"
 #include "cuda/engine/row_walk.cuh"
+#include "cuda/engine/solo_walk.cuh"
 
 namespace jaxnorm::gpu {
 
@@ -50,6 +52,14 @@ JAXNORM_KERNEL(kMaxBlockThreads, std::is_void_v<Given> ? 1 : 2)
 jaxnorm_direct_rows(JAXNORM_ARGUMENT RowArguments<DirectPlan, Op> arguments) {
   __shared__ WalkStorage<float> storage;
   DirectWalk<Op, kForm, kPacks, Given> walk(arguments.plan, storage);
+  arguments.op(walk);
+}
+
+template <typename Op, int kPacks>
+JAXNORM_KERNEL(kSoloBlockThreads, kMaxBlockThreads / kSoloBlockThreads)
+jaxnorm_solo_rows(JAXNORM_ARGUMENT RowArguments<SoloPlan, Op> arguments) {
+  extern __shared__ uint4 chunks[];
+  SoloWalk<Op, kPacks> walk(arguments.plan, chunks);
   arguments.op(walk);
 }
 
@@ -88,6 +98,12 @@ constexpr Direct kDirect = Direct::kNever;
 template <typename Op>
   requires requires { Op::kDirect; }
 constexpr Direct kDirect<Op> = Op::kDirect;
+
+template <typename Op>
+constexpr int kSoloPacks = 0;
+template <typename Op>
+  requires requires { Op::kSoloPacks; }
+constexpr int kSoloPacks<Op> = Op::kSoloPacks;
 
 template <int kFewest, int kMost, typename Body>
 void for_packs(Body body) {
@@ -152,9 +168,22 @@ bool try_direct_rows(const Op& op, const RowJob& job, Stream stream) {
   return false;
 }
 
+// Likewise.
+template <typename Op>
+bool try_solo_rows(const Op& op, const RowJob& job, Workspace workspace, Stream stream) {
+  if constexpr (kSoloPacks<Op> > 0 && sizeof(typename Op::Real) == 4) {
+    SoloKernels kernels{};
+    for_packs<1, kSoloPacks<Op>>(
+        [&]<int kPacks>() { kernels[kPacks] = address_of(jaxnorm_solo_rows<Op, kPacks>); });
+    RowArguments<SoloPlan, Op> arguments{{}, op};
+    return run_solo_job(job, kernels, arguments.plan, &arguments, workspace, stream);
+  }
+  return false;
+}
+
 template <typename Op>
 void run_rows(const Op& op, const RowJob& job, Workspace workspace, Stream stream) {
-  if (try_direct_rows(op, job, stream)) return;
+  if (try_solo_rows(op, job, workspace, stream) || try_direct_rows(op, job, stream)) return;
   RowArguments<WalkPlan, Op> arguments{{}, op};
   run_row_job(job, kernels_of<Op>(), arguments.plan, &arguments, workspace, stream);
 }

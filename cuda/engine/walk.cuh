@@ -1,4 +1,4 @@
-// What the row engine's two walks, RowWalk and DirectWalk, have in common.
+// What the row engine's walks, RowWalk, DirectWalk and SoloWalk, have in common.
 #pragma once
 
 #include "common/moments.h"

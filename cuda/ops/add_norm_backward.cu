@@ -41,13 +41,14 @@ void run(const AddNormBackward& fused, Workspace workspace, Stream stream) {
   const Buffer streams[] = {norm.x, norm.dy, add.dtotal, add.branch.x};
   const Buffer results[] = {norm.dx, add.dx};
   const auto sums = fused.sums();
-  const RowJob job{.layout = norm.layout,
-                   .arithmetic = arithmetic_type(norm.x.dtype),
-                   .streams = streams,
-                   .results = results,
-                   .sums = sums,
-                   .summaries = fused.reaches_total() ? 1 : 0,
-                   .tuning = kColumnSumTuning};
+  const RowJob job{
+      .layout = norm.layout,
+      .arithmetic = arithmetic_type(norm.x.dtype),
+      .streams = streams,
+      .results = results,
+      .sums = sums,
+      .summaries = fused.reaches_total() ? 1 : 0,
+      .tuning = size_of(norm.x.dtype) == 2 ? kAddNormBackwardTuning : kColumnSumTuning};
   const bool usual = fused.reaches_total() && is_usual(norm) && !add.branch.x &&
                      !(parts_of(add) & ~(norm.centered ? kUsualLayerParts : 0));
   with_norm_variant(norm, {norm.x, norm.dy, add.dtotal, add.dx}, usual,

@@ -151,6 +151,7 @@ using ByRow = ColumnNormBackwardOp<Types, kColumns, kLean, true>;
 }  // namespace
 
 void run(const ColumnNormBackward& norm, Workspace workspace, Stream stream) {
+  if (try_row_moments_backward(norm, workspace, stream)) return;
   const Buffer streams[] = {norm.in.x, norm.dy, norm.in.shortcut};
   const Buffer results[] = {norm.dx, norm.dshortcut};
   const Buffer row_sums[] = {norm.dscale, norm.dbias};

@@ -14,6 +14,7 @@ struct CrossEntropyBackwardOp {
   using Summaries = std::tuple<>;
   enum { kLogits, kStreams };
   static constexpr int kMaxPacks = max_packs<Types>(4, 2);
+  static constexpr int kSoloPacks = max_packs<Types>(3, 2);
   static constexpr bool kMasksOverhang = true;  // Nothing is summed.
 
   CrossEntropyBackward loss;
@@ -31,9 +32,9 @@ struct CrossEntropyBackwardOp {
   JAXNORM_DEVICE void operator()(Walk& walk) const {
     using Held = typename Walk::Held;
     const Classes& classes = loss.classes;
-    RowReader<Real, 4> saved(walk, {classes.saved.maximum.data, classes.saved.log_sum.data,
-                                    loss.dloss.data, loss.dlogsumexp.data});
-    RowReader<int32_t, 1> labels(walk, {classes.labels.data});
+    RowReader<Walk, Real, 4> saved(walk, {classes.saved.maximum.data, classes.saved.log_sum.data,
+                                          loss.dloss.data, loss.dlogsumexp.data});
+    RowReader<Walk, int32_t, 1> labels(walk, {classes.labels.data});
 
     while (walk.next_row()) {
       const auto numbers = saved.read(walk);

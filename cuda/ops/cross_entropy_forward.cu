@@ -48,9 +48,9 @@ struct CrossEntropyForwardOp {
   JAXNORM_DEVICE Label look_up(int64_t row) const {
     const Classes& classes = loss.classes;
     Label label{classes.labels.as<int32_t>()[row], 0};
-    if (!classes.has(label.index)) return label;
+    const int32_t column = classes.has(label.index) ? label.index : 0;
     Types::with_size(classes.logits.dtype, [&]<typename T>(T) {
-      const T logit = classes.logits.as<T>()[row * classes.layout.width + label.index];
+      const T logit = classes.logits.as<T>()[row * classes.layout.width + column];
       memcpy(&label.stored, &logit, sizeof logit);
     });
     return label;

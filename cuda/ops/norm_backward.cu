@@ -10,6 +10,7 @@ struct NormBackwardOp : NormGradient<Variant> {
   static constexpr int kStreams = NormGradient<Variant>::kNormStreams;
   static constexpr int kMaxPacks = max_packs<typename Variant::Types>(3, 2);
   static constexpr int kTiledPacks = lesser(kMaxPacks, 2);
+  static constexpr int kSoloPacks = 2;
 
   template <typename Walk>
   JAXNORM_DEVICE void operator()(Walk& walk) const {
@@ -17,18 +18,23 @@ struct NormBackwardOp : NormGradient<Variant> {
   }
 };
 
+const RowTuning& tuning_for(const NormBackward& norm) {
+  if (norm.x.dtype == Dtype::kFloat32) return kWideColumnSumTuning;
+  if (norm.layout.width % kPackSize != 0) return kColumnSumTuning;
+  return norm.centered ? kLayerNormBackwardTuning : kRmsNormBackwardTuning;
+}
+
 }  // namespace
 
 void run(const NormBackward& norm, Workspace workspace, Stream stream) {
   const Buffer streams[] = {norm.x, norm.dy};
-  const RowJob job{
-      .layout = norm.layout,
-      .arithmetic = arithmetic_type(norm.x.dtype),
-      .streams = streams,
-      .results = {&norm.dx, 1},
-      .sums = norm.sums,
-      .summaries = norm.dx ? 1 : 0,
-      .tuning = norm.x.dtype == Dtype::kFloat32 ? kWideColumnSumTuning : kColumnSumTuning};
+  const RowJob job{.layout = norm.layout,
+                   .arithmetic = arithmetic_type(norm.x.dtype),
+                   .streams = streams,
+                   .results = {&norm.dx, 1},
+                   .sums = norm.sums,
+                   .summaries = norm.dx ? 1 : 0,
+                   .tuning = tuning_for(norm)};
   with_norm_variant(
       norm, {norm.x, norm.dy}, norm.dx && is_usual(norm), [&]<typename Variant>(Variant) {
         run_rows(NormBackwardOp<Variant>{{norm, bool{norm.dx}}}, job, workspace, stream);

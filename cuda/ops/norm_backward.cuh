@@ -27,7 +27,7 @@ struct NormGradient {
   JAXNORM_DEVICE void pull_back(Walk& walk, Emit emit) const {
     using Held = typename Walk::Held;
     const bool centered = Variant::centered(norm.centered);
-    RowReader<Real, 3> saved(
+    RowReader<Walk, Real, 3> saved(
         walk, {norm.stats.rstd.data, norm.stats.mean.data, norm.stats.correction.data});
     const bool activated = kGeneral && norm.affine.activation != Activation::kNone;
     const Held bias = activated ? walk.columns(norm.affine.bias) : Held{};

@@ -9,6 +9,7 @@ template <typename Variant, bool kQuantized>
 struct NormForwardOp : Normaliser<Variant, kQuantized> {
   enum { kX, kStreams };
   static constexpr int kMaxPacks = max_packs<typename Variant::Types>(4, kQuantized ? 2 : 3);
+  static constexpr int kSoloPacks = kQuantized ? 0 : kMaxPacks;
 
   template <typename Walk>
   JAXNORM_DEVICE void operator()(Walk& walk) const {

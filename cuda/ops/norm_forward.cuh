@@ -33,8 +33,8 @@ struct Normaliser {
     const auto bias = columns_if<Variant::kHasBias>(walk, norm.affine.bias);
     const auto scale = walk.factors(norm.affine.scale, scale_offset);
     const Count<Real> count = walk.pool_count();
-    const RowWriter<Real, 4> stats(walk, {norm.stats.mean.data, norm.stats.correction.data,
-                                          norm.stats.rstd.data, norm.variance.data});
+    const RowWriter<Walk, Real, 4> stats(walk, {norm.stats.mean.data, norm.stats.correction.data,
+                                                norm.stats.rstd.data, norm.variance.data});
     const std::conditional_t<kQuantized, Quantizer<1, Walk>, Unused> quantizer(walk,
                                                                                norm.quantization);
 

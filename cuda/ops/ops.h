@@ -25,5 +25,7 @@ void run(const InnerSoftmaxBackward& softmax, Workspace workspace, Stream stream
 
 // A ColumnNormForward without y, whose groups are rows.
 void run_row_moments(const ColumnNormForward& norm, Workspace workspace, Stream stream);
+// Their gradient. False if the problem is any other, and nothing was launched.
+bool try_row_moments_backward(const ColumnNormBackward& norm, Workspace workspace, Stream stream);
 
 }  // namespace jaxnorm::gpu

@@ -23,7 +23,7 @@ struct HeldMomentsOp {
 
   template <typename Walk>
   JAXNORM_DEVICE void operator()(Walk& walk) const {
-    const RowWriter<Real, 4> writer(
+    const RowWriter<Walk, Real, 4> writer(
         walk, {stats.mean.data, stats.correction.data, stats.rstd.data, variance.data});
     const Moments<Real> moments = pooled_moments(walk, walk.read(kX), true, walk.pool_count());
     writer.write(walk,

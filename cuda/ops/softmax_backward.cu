@@ -14,6 +14,7 @@ struct SoftmaxGradient {
   using Summaries = std::tuple<Sum<Real>>;
   enum { kInput, kDy, kStreams };
   static constexpr int kMaxPacks = max_packs<Types>(4, 2);
+  static constexpr int kSoloPacks = max_packs<Types>(3, 2);
   static constexpr bool kMasksOverhang = true;
 
   LogitsSource<Real> logits;
@@ -70,7 +71,7 @@ struct FromLogits : SoftmaxGradient<Types> {
     constexpr int kSize = Held::kSize;
     const SoftCap<Real>& cap = this->logits.cap;
     const bool capped = kGeneral && cap;
-    RowReader<Real, 2> saved(walk, {this->saved.maximum.data, this->saved.log_sum.data});
+    RowReader<Walk, Real, 2> saved(walk, {this->saved.maximum.data, this->saved.log_sum.data});
     const Held bias = kGeneral ? walk.columns(this->logits.bias) : Held{};
     const uint32_t kept = walk.kept(this->logits.where);
     const Real scale = this->logits.scale_in(walk);

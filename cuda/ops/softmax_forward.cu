@@ -15,6 +15,7 @@ struct SoftmaxForwardOp {
   using Summaries = std::tuple<ExpSum<Real>>;
   enum { kX, kStreams };
   static constexpr int kMaxPacks = max_packs<Types>(4, 3);
+  static constexpr int kSoloPacks = kBiased ? 3 : kMaxPacks;
   static constexpr int kResidentThreads = kBiased ? kMaxBlockThreads : 768;
   static constexpr bool kMasksOverhang = true;
   static constexpr Direct kDirect = kBiased ? Direct::kNever : Direct::kWithTiles;
@@ -31,7 +32,7 @@ struct SoftmaxForwardOp {
     const auto bias = columns_if<kBiased>(walk, logits.bias);
     const uint32_t kept = walk.kept(logits.where);
     const Real scale = logits.scale_in(walk);
-    const RowWriter<Real, 2> stats(walk, {saved.maximum.data, saved.log_sum.data});
+    const RowWriter<Walk, Real, 2> stats(walk, {saved.maximum.data, saved.log_sum.data});
 
     while (walk.next_row()) {
       Held z = walk.read(kX);
@@ -82,7 +83,8 @@ struct SoftmaxForwardOp {
 const RowTuning& tuning_for(const SoftmaxForward& softmax) {
   const Logits& logits = softmax.logits;
   if (logits.bias) return kGeneralSoftmaxTuning;
-  if (size_of(logits.x.dtype) == 2) return kSoftmaxTuning;
+  if (size_of(logits.x.dtype) == 2)
+    return softmax.layout.width < kShortSoftmaxWidth ? kShortSoftmaxTuning : kSoftmaxTuning;
   const bool wide = logits.x.dtype == Dtype::kFloat32 && softmax.layout.width >= kWideSoftmaxWidth;
   return wide && !logits.where ? kWideSoftmaxTuning : kGeneralSoftmaxTuning;
 }

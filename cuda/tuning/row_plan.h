@@ -42,6 +42,7 @@ struct RowTiling {
 
   JAXNORM_INLINE int tile_width() const { return team * packs * kPackSize; }
   int teams_in_block() const { return block_threads / team; }
+  bool is_alone() const { return block_threads > kMaxBlockThreads / 2; }  // On a multiprocessor.
   bool is_narrow() const { return team < kRunLanes && packs > 1; }
   // Latency bounds ragged rows, unless a narrow team's many packs hide it.
   bool is_slowly_ragged(int64_t width) const {

@@ -32,10 +32,11 @@ int64_t filling_waves(int64_t parts, int64_t unit, int64_t most, int64_t blocks_
 }
 
 int longest_walk(const RowLayout& layout, const RowTiling& tiling, const RowTuning& tuning) {
-  const bool alone = tiling.block_threads > kMaxBlockThreads / 2;
   if (tiling.join == Join::kCluster) return tuning.cluster_walk;
   if (tiling.is_slowly_ragged(layout.width)) return tuning.ragged_walk;
-  const bool uneven = alone || layout.groups > 1 || tiling.is_narrow() ||
+  if (tiling.is_narrow() && tiling.packs == kMaxPacks)
+    return std::min(tuning.uneven_walk, tuning.full_narrow_walk);
+  const bool uneven = tiling.is_alone() || layout.groups > 1 || tiling.is_narrow() ||
                       8 * layout.width < 7 * int64_t{tiling.tiles} * tiling.tile_width();
   return uneven || tiling.team * tiling.packs <= kRunLanes ? tuning.uneven_walk : tuning.plain_walk;
 }

@@ -136,7 +136,8 @@ RowTiling plan_tiling(const RowWork& work, const RowTuning& tuning, const Device
       tiling.team > warp && 8 * work.width < 7 * int64_t{tiling.tiles} * tiling.tile_width();
   const bool is_latency_bound =
       tiling.is_slowly_ragged(work.width) || has_idle_lanes || tiling.join != Join::kNone;
-  tiling.bursts = overridden_flag(Override::bursts, tuning.bursts && !is_latency_bound);
+  const bool wants_bursts = tuning.bursts && (!tuning.bursts_only_alone || tiling.is_alone());
+  tiling.bursts = overridden_flag(Override::bursts, wants_bursts && !is_latency_bound);
   const bool deep =
       tiling.join == Join::kNone && (!tiling.bursts || stage_bytes < tuning.prefetch_bytes);
   const int wanted_stages = overridden(Override::stages, deep ? tuning.most_stages : kMinStages);

@@ -24,6 +24,7 @@ struct RowTuning {
   int most_ragged_threads = 2048;
   // Whether blocks ask for their rows in bursts. That lengthens one warp's path through each row.
   bool bursts = true;
+  bool bursts_only_alone = false;  // Only if a block has a multiprocessor to itself.
   // With bursts, a thread whose share of a row is smaller than this keeps two rows on their way,
   // not one.
   int prefetch_bytes = 32;
@@ -34,15 +35,22 @@ struct RowTuning {
   int uneven_walk = kLongestWalk;  // With idle lanes, uncached parameters, or no other blocks.
   int ragged_walk = kLongestWalk;  // When 8 does not divide the width.
   int cluster_walk = kLongestWalk;
+  int full_narrow_walk = kLongestWalk;  // A further bound, for narrow teams with the most packs.
 };
 
-inline constexpr RowTuning kPlainTuning{
-    .most_ragged_threads = 4096, .plain_walk = 4, .uneven_walk = 16, .ragged_walk = 16};
+inline constexpr RowTuning kPlainTuning{.most_ragged_threads = 4096,
+                                        .plain_walk = 4,
+                                        .uneven_walk = 16,
+                                        .ragged_walk = 16,
+                                        .full_narrow_walk = 4};
 // Bursts keep reads and writes apart. With no writes, they cost 12%.
 inline constexpr RowTuning kReadOnlyTuning{.bursts = false};
+// A walk has nothing to load when it starts.
+inline constexpr RowTuning kMomentsBackwardTuning{
+    .plain_walk = 2, .uneven_walk = 2, .ragged_walk = 8};
 // Two parameters are slow to load for a ragged row.
 inline constexpr RowTuning kLayerNormTuning{
-    .most_ragged_threads = 4096, .plain_walk = 4, .uneven_walk = 16};
+    .most_ragged_threads = 4096, .plain_walk = 4, .uneven_walk = 16, .full_narrow_walk = 8};
 
 // Softmax has little to load when a walk starts, and few registers.
 constexpr RowTuning for_softmax(RowTuning tuning) {
@@ -56,6 +64,10 @@ inline constexpr RowTuning kSoftmaxTuning =
     for_softmax({.uneven_walk = 8, .ragged_walk = 8, .cluster_walk = 8});
 inline constexpr RowTuning kGeneralSoftmaxTuning =
     for_softmax({.prefetch_bytes = 64, .uneven_walk = 8, .ragged_walk = 8});
+// Instructions bound 16-bit rows below this width.
+inline constexpr int kShortSoftmaxWidth = 40;
+inline constexpr RowTuning kShortSoftmaxTuning =
+    for_softmax({.bursts = false, .uneven_walk = 32, .ragged_walk = 32});
 // For float32 rows of at least this width. Shorter ones need more rows to pay for a walk's start.
 inline constexpr int kWideSoftmaxWidth = 96;
 inline constexpr RowTuning kWideSoftmaxTuning =
@@ -85,6 +97,14 @@ inline constexpr RowTuning kBusyAddNormTuning{.prefetch_bytes = 64};
 inline constexpr RowTuning kColumnSumTuning{.cost_of_packs = {2.5, 3.5, 5.8, 8},
                                             .block_threads = 256};
 inline constexpr RowTuning kWideColumnSumTuning{.cost_of_packs = {1, 3}, .block_threads = 256};
+// For 16-bit types. Blocks that share a multiprocessor do better with a third stage than with
+// bursts.
+inline constexpr RowTuning kLayerNormBackwardTuning{
+    .cost_of_packs = {2.5, 3.5, 5.9, 8}, .block_threads = 256, .bursts_only_alone = true};
+inline constexpr RowTuning kRmsNormBackwardTuning{.cost_of_packs = {2.5, 3.5, 7.5, 8},
+                                                  .bursts_only_alone = true};
+inline constexpr RowTuning kAddNormBackwardTuning{
+    .block_threads = 256, .most_ragged_threads = 1024, .bursts_only_alone = true};
 inline constexpr RowTuning kBusyColumnSumTuning{
     .cost_of_packs = {2.5, 3.5, 5.8, 8}, .block_threads = 256, .bursts = false, .most_stages = 2};
 

@@ -12,6 +12,7 @@
 #include "cuda/tuning/fold_plan.h"
 #include "cuda/tuning/row_plan.h"
 #include "cuda/tuning/slab_plan.h"
+#include "cuda/tuning/solo_plan.h"
 
 namespace jaxnorm::gpu {
 namespace {
@@ -72,7 +73,24 @@ void check_rows(const RowWork& work, const RowTuning& tuning, const DeviceLimits
   }
 }
 
+void check_solo_rows(const DeviceLimits& card) {
+  for (int width = 1; width <= kMaxPacks * kPackSize; ++width) {
+    for (const int bytes : {2, 4, 6, 8}) {
+      for (const int64_t rows : {int64_t{1}, int64_t{100'000}, int64_t{1} << 33}) {
+        begin("solo rows", {width, bytes, rows});
+        const int turns = solo_turns({.width = width, .steps = rows}, bytes, card);
+        const int thread_bytes = width * (turns * bytes + sizeof(float));
+        CHECK(turns >= 1 && kSoloBlockThreads * thread_bytes <= card.shared_bytes_per_block);
+        const int64_t chunks = ceil_div<int64_t>(rows, turns * card.warp_size);
+        const int64_t warps = solo_summing_warps(chunks, turns, card.multiprocessors, rows);
+        CHECK(warps <= chunks && (ceil_div(chunks, warps) - 1) * turns <= kLongestWalk);
+      }
+    }
+  }
+}
+
 void check_row_engine(const DeviceLimits& card) {
+  check_solo_rows(card);
   // The bytes that operations read for an element, and the kernels that they have.
   constexpr struct {
     int bytes;
@@ -96,9 +114,18 @@ void check_row_engine(const DeviceLimits& card) {
     }
     for (const int packs : {8, kMostFoldPacks}) {
       begin("fold", {width, packs});
-      const FoldPlan fold = plan_fold(width, packs);
+      const FoldPlan fold = plan_fold(width, 2, packs);
       CHECK(fold.threads % card.warp_size == 0 && fold.threads % fold.team == 0);
       CHECK(fold.chunks * fold.chunk_packs * kPackSize >= width);
+    }
+    for (const int bytes : {2, 4, 8}) {
+      begin("short fold", {width, bytes});
+      const auto fold = plan_short_fold(width, bytes, card);
+      if (!fold) continue;
+      CHECK(fold->threads % card.warp_size == 0 && fold->threads <= kMaxFoldThreads);
+      const int64_t read = (fold->threads - 1) * width + round_up<int64_t>(width, kPackSize);
+      CHECK(read * bytes <= fold->shared_bytes);
+      CHECK(fold->shared_bytes <= card.shared_bytes_per_block);
     }
   }
 }
