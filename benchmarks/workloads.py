@@ -48,7 +48,7 @@ def _each(name: str, shapes: list[tuple[int, ...]], *target: int) -> list[Worklo
     return [Workload(name, (-1, *shape), target) for shape in shapes]
 
 
-_WIDTHS = [33, 49, 64, 77, 100, 197, 384, 781, 1536, 2049, 3072, 6144]
+_WIDTHS = [4, 10, 16, 24, 33, 49, 64, 77, 100, 197, 384, 781, 1536, 2049, 3072, 6144]
 _WIDTHS += [12288, 20000, 20001, 32000, 65537, 262144]
 
 SUITES = {
@@ -98,7 +98,14 @@ SUITES = {
     ],
     "widths": [
         workload
-        for name in ("layer_norm", "dropout_add_layer_norm", "softmax", "cross_entropy")
+        for name in (
+            "layer_norm",
+            "rms_norm",
+            "dropout_add_layer_norm",
+            "softmax",
+            "cross_entropy",
+            "var_mean",
+        )
         for workload in _rows(name, _WIDTHS)
     ],
     "rows": [
@@ -126,6 +133,9 @@ SUITES = {
                 (2, 128, 128, 512),
             ]
         ),
+        Workload("group_norm_silu", (256, 7, 7, 2048)),  # ResNet-50's last stages
+        Workload("group_norm_silu_nchw", (256, 2048, 7, 7)),
+        Workload("group_norm_silu_nchw", (256, 256, 14, 14)),
         *(
             Workload("batch_norm_relu", shape)  # ResNet-50 and EfficientNet-B0
             for shape in [
