@@ -1,5 +1,7 @@
 """Group, instance and batch norm against float64."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -138,6 +140,27 @@ def test_parameters_are_expanded_only_where_that_pays(shape, scale_shape, engine
     assert [call.target for call in record_calls(jax.grad(loss, (0, 1)), *arrays)] == [
         f"jaxnorm_{engine}_norm_{direction}_v1" for direction in ("forward", "backward")
     ]
+
+
+def test_many_small_planes_with_what_only_the_column_engines_take(kernels):
+    def variance(norm, x):
+        return norm(x, shortcut=x, return_stats=True)[1].var.sum()
+
+    def under_six_maps(norm, x, scale):
+        for level in range(6):
+            norm = jax.vmap(norm, (0, 0 if level % 2 else None))
+        return norm(x, scale)
+
+    def both(implementation, x, scale):
+        norm = partial(
+            jaxnorm.group_norm, num_groups=2, channel_axis=1, implementation=implementation
+        )
+        return jax.grad(variance, 1)(norm, x[(0,) * 6]), under_six_maps(norm, x, scale)
+
+    args = normal((2,) * 6 + (32, 4, 3)), normal((2, 2, 2, 4))
+    gots, wants = kernels.run(partial(both, "native"), *args), both("xla", *args)
+    for got, want in zip(gots, wants, strict=True):
+        np.testing.assert_allclose(got, want, rtol=1e-4, atol=1e-5)
 
 
 def test_other_arrangements_of_axes(backend):

@@ -85,8 +85,9 @@ class Signature:
     overwrites: str | None = None  # A result that may take the first operand's buffer.
     # From a call and its first operand's type: why XLA is faster on NVIDIA's GPUs, if it is.
     why_xla_wins: Callable[[Call, Any], str] = lambda call, first: ""
-    # From a call whose axes are last, and its operands' shapes: whether `target` is to take it.
-    suits_rows: Callable[[Call, Mapping[str, Shape]], bool] = lambda call, shapes: True
+    # If `columns` takes every call: from one whose axes are last and its operands' shapes, whether
+    # `target` is faster.
+    suits_rows: Callable[[Call, Mapping[str, Shape]], bool] | None = None
 
     def evaluate(self, call: Call, rows: Rows, operands: Arrays) -> Arrays:
         """The call's results, by the definition."""

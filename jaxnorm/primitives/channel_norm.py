@@ -56,14 +56,14 @@ def _signature(
 
 
 def _suits_rows(call: Call, shapes: Mapping[str, Shape]) -> bool:
-    """Whether a channels-first call is faster as a layer norm of each group.
+    """Whether a call with its groups last, as in channels-first images, is faster as a layer norm.
 
     The column engines work out each channel's line apart, which a small plane does not pay for, and
     have no vectors for a ragged one. The row engines need the parameters expanded over the planes,
     which many examples pay for.
     """
-    x = shapes["x"]
-    if "shortcut" in shapes or any(map(jax.export.is_symbolic_dim, x)):
+    x, names = shapes["x"], {*shapes, *(slot.name for slot in call.results)}
+    if names - with_derivatives(norm.ROLES).keys() or any(map(jax.export.is_symbolic_dim, x)):
         return False
     parameters = [own for name, own in shapes.items() if _ROLES.get(name) is Role.PARAM]
     parameters += [slot.shape_in(x) for slot in call.results if slot.name in ("dscale", "dbias")]

@@ -10,8 +10,10 @@ from .call import Arrays, Call, Shape, Signature
 
 
 def _takes_rows(signature: Signature, call: Call, shapes: Mapping[str, Shape]) -> bool:
-    are_last = rows.are_last(call.axes, shapes[call.operands[0]])
-    return bool(signature.target) and are_last and signature.suits_rows(call, shapes)
+    if not signature.target or not rows.are_last(call.axes, shapes[call.operands[0]]):
+        return False
+    suits = signature.suits_rows
+    return not suits or (suits(call, shapes) and not rows.why_unfit(signature, call, shapes))
 
 
 def _with_axes_last(call: Call, rank: int) -> tuple[Call, list[int]]:
