@@ -20,7 +20,7 @@ struct RowJob {
   std::span<const Buffer> sums;     // Column sums, as `walk.store_sum` numbers them.
   int summaries;                    // How many times a row calls `walk.summarize`.
   const RowTuning& tuning;
-  Parameter last_read = {};  // int32. Later columns are not read. It needs kMasksOverhang.
+  Parameter last_read = {};  // int32. Later columns need not be read. It needs kMasksOverhang.
   // For a direct kernel: every parameter with a value for each column, and such booleans.
   std::span<const Parameter> parameters = {};
   Parameter where = {};

@@ -20,7 +20,7 @@ struct NormBackwardOp : NormGradient<Variant> {
 
 const RowTuning& tuning_for(const NormBackward& norm) {
   if (norm.x.dtype == Dtype::kFloat32) return kWideColumnSumTuning;
-  if (norm.layout.width % kPackSize != 0) return kColumnSumTuning;
+  if (size_of(norm.x.dtype) != 2 || norm.layout.width % kPackSize != 0) return kColumnSumTuning;
   return norm.centered ? kLayerNormBackwardTuning : kRmsNormBackwardTuning;
 }
 

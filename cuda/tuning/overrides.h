@@ -10,10 +10,10 @@
 #define JAXNORM_OVERRIDES(each)                                                          \
   /* Lower the device's limits, so that plans behave as on a smaller card. */            \
   each(shared_bytes) each(cluster_blocks) each(resident_blocks)                          \
-  /* Rows. `direct` and `bursts`: 1 for no, 2 for as in a large call. */                 \
+  /* Rows. `direct` (solo kernels too) and `bursts`: 1 for no, 2 as in a large call. */  \
   each(direct) each(packs) each(block_threads) each(stages) each(walk) each(bursts)      \
   each(fold_packs)                                                                       \
-  /* Columns. */                                                                         \
+  /* Columns. `block_kilobytes` is also a solo kernel's chunk. */                        \
   each(slab_threads) each(row_bytes) each(block_kilobytes) each(resident_kilobytes)      \
   each(streamed_rows) each(chunk_rows) each(applied_rows)                                \
   each(ahead_kilobytes)

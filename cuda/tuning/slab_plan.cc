@@ -23,7 +23,7 @@ constexpr SlabTuning kSmallResidentTuning{.threads = 128, .row_bytes = 64, .bloc
 constexpr SlabTuning kLightResidentTuning{.threads = 160, .row_bytes = 64, .block_bytes = 48 << 10};
 // Fewer threads need less scratch memory, which may make room for one more block.
 constexpr SlabTuning kSlimResidentTuning{.threads = 128, .row_bytes = 64, .block_bytes = 96 << 10};
-// With 16-bit types, they also do better if the usual threads would have fewer rows than this.
+// With 16-bit types, it also wins if the usual plan gives each thread fewer rows than this.
 constexpr int kFewResidentRows = 8;
 constexpr SlabTuning kStreamedTuning{.threads = 256, .row_bytes = 256, .block_bytes = 96 << 10};
 constexpr int kMostResidentBytes = 88 << 10;  // Two such blocks still fit a multiprocessor.

@@ -9,8 +9,8 @@
 namespace jaxnorm::gpu {
 
 inline constexpr int kSoloBlockThreads = 128;
-// What a warp asks for at once, over all its streams. Longer rows take up to twice as much for a
-// few turns, which pay for their parameters.
+// What a warp asks for at once, over all its streams. It asks for up to twice as much if that gives
+// it a few turns for each load of its parameters.
 inline constexpr int kSoloChunkKilobytes = 4, kFewSoloTurns = 4;
 
 // A *turn* is a row for each lane of a warp, and a *chunk* the turns that are loaded together.
