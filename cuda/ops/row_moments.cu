@@ -8,13 +8,14 @@
 namespace jaxnorm::gpu {
 namespace {
 
-// For rows that a team can hold. Its threads add plain sums, where a fold's merge whole moments.
+// For rows that a thread or a team can hold. It adds plain sums, where a fold merges whole moments.
 template <typename StoredTypes>
 struct HeldMomentsOp {
   using Types = StoredTypes;
-  using Real = float;
+  using Real = typename Types::Real;
   enum { kX, kStreams };
   static constexpr int kMaxPacks = 4;
+  static constexpr int kSoloPacks = max_packs<Types>(kMaxPacks, 2);
   static constexpr Direct kDirect = Direct::kBare;
 
   SavedStats stats;
@@ -25,9 +26,11 @@ struct HeldMomentsOp {
   JAXNORM_DEVICE void operator()(Walk& walk) const {
     const RowWriter<Walk, Real, 4> writer(
         walk, {stats.mean.data, stats.correction.data, stats.rstd.data, variance.data});
-    const Moments<Real> moments = pooled_moments(walk, walk.read(kX), true, walk.pool_count());
-    writer.write(walk,
-                 {moments.mean, moments.correction, moments.rstd(epsilon), moments.variance()});
+    while (walk.next_row()) {
+      const Moments<Real> moments = pooled_moments(walk, walk.read(kX), true, walk.pool_count());
+      writer.write(walk,
+                   {moments.mean, moments.correction, moments.rstd(epsilon), moments.variance()});
+    }
   }
 };
 
@@ -74,20 +77,19 @@ void run_row_moments(const ColumnNormForward& norm, Workspace workspace, Stream 
   const RowLayout layout{.width = columns.members * columns.after,
                          .steps = columns.outer * columns.groups,
                          .step_stride = 1};
-  const auto fold = [&]<typename Types>(Types) {
+  const RowJob job{.layout = layout,
+                   .arithmetic = arithmetic_type(norm.in.x.dtype),
+                   .streams = {&norm.in.x, 1},
+                   .summaries = 1,
+                   .tuning = kReadOnlyTuning};
+  const auto launch = [&]<typename Types>(Types) {
+    const HeldMomentsOp<Types> held{norm.stats, norm.variance,
+                                    static_cast<typename Types::Real>(norm.epsilon)};
+    if (try_solo_rows(held, job, workspace, stream) || try_direct_rows(held, job, stream)) return;
     run_fold(FoldedMomentsOp<Types>{norm}, norm.in.x, layout.rows(), layout.width,
              fold_packs_for(columns.elements(), current_limits()), workspace, stream);
   };
-  const auto hold_or_fold = [&]<typename Types>(Types types) {
-    const HeldMomentsOp<Types> op{norm.stats, norm.variance, static_cast<float>(norm.epsilon)};
-    const RowJob job{.layout = layout,
-                     .arithmetic = Dtype::kFloat32,
-                     .streams = {&norm.in.x, 1},
-                     .summaries = 1,
-                     .tuning = kReadOnlyTuning};
-    if (!try_direct_rows(op, job, stream)) fold(types);
-  };
-  with_types({norm.in.x}, true, hold_or_fold, fold);
+  with_types({norm.in.x}, true, launch, launch);
 }
 
 }  // namespace jaxnorm::gpu
