@@ -16,12 +16,6 @@ bool all_have(std::span<const Parameter> parameters, Dtype dtype) {
   });
 }
 
-int64_t parameter_bytes(const RowJob& job) {
-  int64_t bytes = 0;
-  for (const Parameter& each : job.parameters) bytes += each ? size_of(each.dtype) : 0;
-  return bytes * job.layout.width;
-}
-
 void describe_blocks(DirectPlan& plan, const RowJob& job, const DeviceLimits& limits) {
   const DirectTiling& tiling = plan.tiling;
   plan.groups = RowGroups(job.layout);
@@ -60,7 +54,8 @@ bool run_direct_job(const RowJob& job, const RowTiling& walked, const DirectKern
       fits ? plan_direct(job.layout, walked, kernels.cluster, limits) : std::nullopt;
   if (!tiling) return false;
   const bool brief = is_brief(job.layout, *tiling, limits);
-  if (!brief && parameter_bytes(job) > kMostDirectParameterBytes) return false;
+  const int64_t parameter_bytes = value_bytes(job.parameters) * job.layout.width;
+  if (!brief && parameter_bytes > kMostDirectParameterBytes) return false;
 
   plan = {};
   plan.tiling = *tiling;

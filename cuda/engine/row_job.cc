@@ -8,15 +8,12 @@ namespace jaxnorm::gpu {
 namespace {
 
 RowWork work_of(const RowJob& job, const RowForms& forms) {
-  RowWork work{
-      .width = job.layout.width,
-      .forms = forms,
-      .stream_bytes = 0,
-      .sum_bytes = std::ranges::any_of(job.sums, &Buffer::data) ? size_of(job.arithmetic) : 0,
-      .reduces = job.summaries > 0,
-      .is_one_group = job.layout.groups == 1};
-  for (const Buffer& buffer : job.streams) work.stream_bytes += buffer ? size_of(buffer.dtype) : 0;
-  return work;
+  return {.width = job.layout.width,
+          .forms = forms,
+          .stream_bytes = value_bytes(job.streams),
+          .sum_bytes = job.has_sums() ? size_of(job.arithmetic) : 0,
+          .reduces = job.summaries > 0,
+          .is_one_group = job.layout.groups == 1};
 }
 
 Streams lay_out_streams(const RowJob& job, const RowTiling& tiling, int warp_size,

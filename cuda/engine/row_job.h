@@ -11,6 +11,14 @@
 
 namespace jaxnorm::gpu {
 
+// For one element of each array that is present.
+template <typename Array>
+int value_bytes(std::span<const Array> arrays) {
+  int bytes = 0;
+  for (const Buffer& array : arrays) bytes += array ? size_of(array.dtype) : 0;
+  return bytes;
+}
+
 // What one call moves. Absent buffers keep their places.
 struct RowJob {
   const RowLayout& layout;
@@ -26,6 +34,7 @@ struct RowJob {
   Parameter where = {};
   bool suits_direct = true;
 
+  bool has_sums() const { return std::ranges::any_of(sums, &Buffer::data); }
   bool is_aligned() const {
     return std::ranges::all_of(streams, &Buffer::is_aligned) &&
            std::ranges::all_of(results, &Buffer::is_aligned);

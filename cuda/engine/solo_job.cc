@@ -1,6 +1,5 @@
 #include "cuda/engine/solo_job.h"
 
-#include <algorithm>
 #include <limits>
 
 namespace jaxnorm::gpu {
@@ -8,22 +7,16 @@ namespace {
 
 constexpr int kVectorBytes = 16;
 
-int bytes_for_each_value(std::span<const Buffer> arrays) {
-  int bytes = 0;
-  for (const Buffer& array : arrays) bytes += array ? size_of(array.dtype) : 0;
-  return bytes;
-}
-
 void lay_out_memory(SoloPlan& plan, const RowJob& job, int warp_size) {
-  const auto turn_vectors = [&](int value_bytes) -> int {
-    return warp_size * plan.width * value_bytes / kVectorBytes;
+  const auto turn_vectors = [&](std::span<const Buffer> arrays) -> int {
+    return warp_size * plan.width * value_bytes(arrays) / kVectorBytes;
   };
   for (size_t s = 0; s < job.streams.size(); ++s) {
     plan.streams[s] = job.streams[s];
     plan.stream_offset[s] = plan.outbox_offset;
-    plan.outbox_offset += plan.turns * turn_vectors(bytes_for_each_value({&job.streams[s], 1}));
+    plan.outbox_offset += plan.turns * turn_vectors(job.streams.subspan(s, 1));
   }
-  plan.warp_vectors = plan.outbox_offset + turn_vectors(bytes_for_each_value(job.results));
+  plan.warp_vectors = plan.outbox_offset + turn_vectors(job.results);
 }
 
 }  // namespace
@@ -34,8 +27,7 @@ bool run_solo_job(const RowJob& job, const SoloKernels& kernels, SoloPlan& plan,
   const int64_t packs = ceil_div<int64_t>(layout.width, kPackSize);
   if (packs > kMaxPacks || !kernels[packs] || !overridden_flag(Override::direct, true))
     return false;
-  const bool has_sums = std::ranges::any_of(job.sums, &Buffer::data);
-  if (layout.groups > 1 && (has_sums || layout.rows() > std::numeric_limits<int32_t>::max()))
+  if (layout.groups > 1 && (job.has_sums() || layout.rows() > std::numeric_limits<int32_t>::max()))
     return false;
 
   const DeviceLimits limits = current_limits();
@@ -45,14 +37,14 @@ bool run_solo_job(const RowJob& job, const SoloKernels& kernels, SoloPlan& plan,
   plan.rows = layout.rows();
   plan.width = layout.width;
   plan.count = Count<float>(plan.width);
-  plan.turns = solo_turns(layout, bytes_for_each_value(job.streams), limits);
+  plan.turns = solo_turns(layout, value_bytes(job.streams), limits);
   lay_out_memory(plan, job, limits.warp_size);
 
   const int warps_in_block = kSoloBlockThreads / limits.warp_size;
   LaunchShape shape{.threads = kSoloBlockThreads,
                     .shared_bytes = warps_in_block * plan.warp_vectors * kVectorBytes};
   plan.warps = ceil_div<int64_t>(plan.rows, plan.turns * limits.warp_size);
-  if (has_sums) {
+  if (job.has_sums()) {
     plan.warps = solo_summing_warps(plan.warps, plan.turns,
                                     resident_blocks(kernels[packs], shape) * warps_in_block,
                                     parts_that_fit(layout, job.sums, workspace));
