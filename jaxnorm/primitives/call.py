@@ -58,6 +58,10 @@ class Call:
     options: Any  # The operation's own, hashable.
     implementation: str | None
 
+    def result_shapes(self, shape: Shape) -> dict[str, Shape]:
+        """From the first operand's."""
+        return {slot.name: slot.shape_in(shape) for slot in self.results}
+
     def replace(self, **changes: Any) -> "Call":
         return dataclasses.replace(self, **changes)
 

@@ -62,11 +62,11 @@ def _suits_rows(call: Call, shapes: Mapping[str, Shape]) -> bool:
     have no vectors for a ragged one. The row engines need the parameters expanded over the planes,
     which many examples pay for.
     """
-    x, names = shapes["x"], {*shapes, *(slot.name for slot in call.results)}
-    if names - with_derivatives(norm.ROLES).keys() or any(map(jax.export.is_symbolic_dim, x)):
+    x, roles = shapes["x"], with_derivatives(norm.ROLES)
+    every = {**shapes, **call.result_shapes(x)}
+    if every.keys() - roles.keys() or any(map(jax.export.is_symbolic_dim, x)):
         return False
-    parameters = [own for name, own in shapes.items() if _ROLES.get(name) is Role.PARAM]
-    parameters += [slot.shape_in(x) for slot in call.results if slot.name in ("dscale", "dbias")]
+    parameters = [own for name, own in every.items() if roles[name] is Role.PARAM]
     alike = [axis for axis in range(-len(x), 0) if all(own[axis] == 1 for own in parameters)]
     plane = math.prod(x[axis] for axis in alike if axis in call.axes)
     examples = math.prod(x[axis] for axis in alike if axis not in call.axes)

@@ -32,7 +32,7 @@ def plan_folding(signature: Signature, call: Call, shapes: Mapping[str, Shape]) 
     if not signature.columns or not signature.columns.takes(call):
         return None
     shape = shapes[call.operands[0]]
-    every = {**shapes, **{slot.name: slot.shape_in(shape) for slot in call.results}}
+    every = {**shapes, **call.result_shapes(shape)}
     parameters = [own for name, own in every.items() if signature.roles[name] is Role.PARAM]
     axes = [axis for axis in range(-len(shape), 0) if shape[axis] != 1]
     varying = {axis: tuple(own[axis] != 1 for own in parameters) for axis in axes}

@@ -44,7 +44,7 @@ def _plan_folding(
 ) -> _Folding:
     shape = shapes[call.operands[0]]
     every = {name: own[: len(shape)] for name, own in shapes.items()}
-    every |= {slot.name: slot.shape_in(shape) for slot in call.results}
+    every |= call.result_shapes(shape)
     broadcasting = [own for name, own in every.items() if signature.roles[name] is Role.PARAM]
 
     def varying(axis: int) -> tuple[bool, ...]:
