@@ -3,9 +3,11 @@ site_description: Normalization, softmax and dropout kernels for JAX
 
 nav:
   - Overview: index.md
+  - One line for any model: fuse.md
   - Reference: reference.md
   - Switching a model: layers.md
   - Several devices: multi_device.md
+  - Export, checkpointing and debugging: export.md
   - Accuracy: accuracy.md
   - The dropout mask: dropout.md
   - Speed: speed.md

@@ -65,8 +65,7 @@ def run(workload: Workload, values: int, dtype: jnp.dtype, peers: list[str]) -> 
     args = inputs.draw(operation.arguments, shape, dtype)
     passes = dict(zip(inputs.MODES, operation.passes_in(dtype, shape), strict=False))
     programs = {("copy", "", ""): timing.copy_program(args[0])}
-    # A workload with a target holds the kernels to it. Any other shows what users get.
-    ours = partial(operation.ours, implementation="native" if workload.target else None)
+    ours = partial(operation.ours, implementation=workload.implementation)
     for mode in passes:
         programs["jaxnorm", mode, ""] = inputs.program(ours, mode, args, operation.varying)
         for peer in peers:
@@ -80,8 +79,7 @@ def run(workload: Workload, values: int, dtype: jnp.dtype, peers: list[str]) -> 
         best = seconds.setdefault(contender, {})
         best[mode] = min(measured.seconds, best.get(mode, measured.seconds))
     kernels = {mode: timings["jaxnorm", mode, ""].kernels for mode in passes}
-    target = workload.target if timing.on_gpu() else ()
-    return Result(workload.label, shape, args[0].size, target, seconds, kernels)
+    return Result(workload.label, shape, args[0].size, seconds, kernels)
 
 
 def main() -> None:

@@ -19,7 +19,7 @@ def markdown(rows: list[list[str]]) -> str:
 
 def table(results: Sequence[Result]) -> str:
     names = contenders(results)
-    rows = [[r.label, " / ".join(map(str, r.target)), *map(r.cell, names)] for r in results]
+    rows = [[r.label, *map(r.cell, names)] for r in results]
     if len(large := [result for result in results if result.is_large]) > 1:
 
         def means(name: str) -> str:
@@ -28,11 +28,8 @@ def table(results: Sequence[Result]) -> str:
             shares = ([s for r in large if (s := r.share(name, mode))] for mode in MODES)
             return " / ".join(f"{statistics.geometric_mean(each):.0f}" for each in shares if each)
 
-        rows.append(["geometric mean", "", *map(means, names)])
-    rows.insert(0, ["workload", "target", *names])
-    if not any(result.target for result in results):
-        rows = [[label, *cells] for label, _, *cells in rows]
-    return markdown(rows)
+        rows.append(["geometric mean", *map(means, names)])
+    return markdown([["workload", *names], *rows])
 
 
 def write(results: Sequence[Result], setting: dict[str, str], folder: Path) -> str:

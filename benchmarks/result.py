@@ -13,7 +13,6 @@ class Result:
     label: str
     shape: tuple[int, ...]
     values: int
-    target: tuple[int, ...]
     seconds: dict[str, dict[str, float]]  # By contender, "limit" among them, and then by mode.
     kernels: dict[str, dict[str, float]]  # jaxnorm's, by mode.
 

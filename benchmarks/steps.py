@@ -1,103 +1,138 @@
-"""Times whole training steps and a decode step, on jaxnorm and on the best form of plain JAX."""
+"""Times whole models, unchanged, with and without jaxnorm: training, inference and decoding."""
 
 import argparse
-import dataclasses
-import json
+import contextlib
+import itertools
+import re
+import statistics
+import sys
+import time
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.stages import Compiled
 
-from . import inputs, report, timing
-from .models import MODELS, OURS, Model, decode, draw_weights, plain_norms
+import jaxnorm
 
-_BLOCKS = 2
-_DECODE_LAYERS, _DECODE_WIDTH, _DECODE_ROWS = 32, 4096, (1, 8, 64)
-
-
-def _figures(programs: list[Any], args: Any, by_wall_time: bool = False) -> list[dict[str, Any]]:
-    calls = {i: partial(program, *args) for i, program in enumerate(programs)}
-    timings = timing.measure(calls, by_wall_time)
-    return [
-        {**timings[i]._asdict(), "temporary bytes": program.memory_analysis().temp_size_in_bytes}
-        for i, program in enumerate(programs)
-    ]
+from . import report, step_cases, timing, whole_models
+from .step_cases import ACCELERATE, FUSE, FUSE_DROPOUT, MODES, NAMES, STOCK, VARIANTS, Case
 
 
-def _row(name: str, shape: tuple[int, ...], ours: Any, *plain: Any) -> dict[str, Any]:
-    fastest = min(plain, key=lambda figures: figures["seconds"])
-    return {"step": name, "input": shape, "jaxnorm": ours, "plain": fastest}
+class Figures(NamedTuple):
+    turns: list[float]  # A step's seconds in each.
+    temporary_bytes: int
 
 
-def train(name: str, model: Model, shape: tuple[int, ...], dtype: Any) -> dict[str, Any]:
-    blocks = [draw_weights(model.shapes(shape[-1]), dtype, seed) for seed in range(_BLOCKS)]
-    args = (blocks, *inputs.draw(("activation", "key"), shape, dtype))
-    programs = [
-        jax.jit(jax.value_and_grad(partial(model.loss, ops), (0, 1))).lower(*args).compile()
-        for ops in (OURS, *model.plain_forms)
-    ]
-    return _row(name, shape, *_figures(programs, args))
+Row = dict[str, Figures]  # By variant.
 
 
-def decode_rows(dtype: Any) -> list[dict[str, Any]]:
-    shapes = {"scale": (_DECODE_WIDTH,), "matrix": (_DECODE_WIDTH, _DECODE_WIDTH)}
-    layers = [draw_weights(shapes, dtype, seed) for seed in range(_DECODE_LAYERS)]
-    # The default leaves such rows to XLA on a GPU. The second row says whether it should.
-    native = dataclasses.replace(
-        OURS, add_rms_norm=partial(OURS.add_rms_norm, implementation="native")
-    )
-    rows = []
-    for count in _DECODE_ROWS:
-        (x,) = inputs.draw(("activation",), (count, _DECODE_WIDTH), dtype)
-        programs = [
-            jax.jit(partial(decode, ops)).lower(layers, x).compile()
-            for ops in (OURS, native, plain_norms())
-        ]
-        default, kernels, plain = _figures(programs, (layers, x), by_wall_time=True)
-        rows.append(_row("decode", x.shape, default, plain))
-        rows.append(_row("decode, native", x.shape, kernels, plain))
-    return rows
+def compile_all(cases: Sequence[Case], variants: Sequence[str]) -> list[dict[str, Compiled]]:
+    """Compiles in threads while the next programs are traced, and returns once all are done.
 
-
-def table(rows: list[dict[str, Any]]) -> str:
-    lines = [["step", "input", "jaxnorm", "plain JAX", "speed-up", "temporary MiB", "plain JAX's"]]
-    for row in rows:
-        both = ours, plain = row["jaxnorm"], row["plain"]
-        lines.append(
-            [
-                row["step"],
-                " × ".join(map(str, row["input"])),
-                *(f"{1e3 * each['seconds']:.2f} ms" for each in both),
-                f"{plain['seconds'] / ours['seconds']:.2f}",
-                *(f"{each['temporary bytes'] / 2**20:.0f}" for each in both),
+    The stock programs come first, so that the others find XLA's choices of library kernels made.
+    """
+    futures: dict[int, dict[str, Any]] = {index: {} for index in range(len(cases))}
+    with ThreadPoolExecutor(timing.cores()) as pool:
+        # Table by table, so that the long compilations of training start early.
+        for title, variant in itertools.product(dict.fromkeys(c.table for c in cases), variants):
+            due = [
+                (i, c) for i, c in enumerate(cases) if c.table == title and variant in c.variants
             ]
-        )
+            with (
+                jaxnorm.accelerate() if due and variant == ACCELERATE else contextlib.nullcontext()
+            ):
+                for index, case in due:
+                    lowered = jax.jit(case.variants[variant]).lower(*case.shapes)
+                    futures[index][variant] = pool.submit(lowered.compile)
+    return [{key: future.result() for key, future in own.items()} for own in futures.values()]
+
+
+def measure(case: Case, programs: dict[str, Compiled], seconds: float) -> Row:
+    args = jax.block_until_ready(case.draw())
+    times = timing.step_times({key: partial(f, *args) for key, f in programs.items()}, seconds)
+    memory: dict[str, Any] = {key: f.memory_analysis() for key, f in programs.items()}
+    return {key: Figures(times[key], memory[key].temp_size_in_bytes) for key in programs}
+
+
+def _ratios(row: Row, variant: str) -> tuple[float, float]:
+    """The speed-up is the median over the turns, in each of which both ran."""
+    stock, ours = (
+        row[STOCK],
+        row[FUSE if variant == FUSE_DROPOUT and variant not in row else variant],
+    )
+    speed_up = statistics.median(a / b for a, b in zip(stock.turns, ours.turns, strict=True))
+    return speed_up, max(ours.temporary_bytes, 1) / max(stock.temporary_bytes, 1)
+
+
+def table(title: str, rows: dict[str, Row]) -> str:
+    """Speed-ups and memory are against stock. The spread is of the stock step's middle turns."""
+    variants = [v for v in VARIANTS if v != STOCK and any(v in row for row in rows.values())]
+    ratios = [[r for variant in variants for r in _ratios(row, variant)] for row in rows.values()]
+    lines = [[title, "stock", "spread", "MiB", *(h for v in variants for h in (v, "memory"))]]
+    for (label, row), own in zip(rows.items(), ratios, strict=True):
+        low, median, high = statistics.quantiles(row[STOCK].turns, method="inclusive")
+        stock = f"{1e3 * median:#.4g} ms", f"{(high - low) / median:.1%}"
+        mebibytes = f"{row[STOCK].temporary_bytes / 2**20:.0f}"
+        lines.append([label, *stock, mebibytes, *(f"{ratio:.3f}" for ratio in own)])
+    if len(rows) > 1:
+        means = map(statistics.geometric_mean, zip(*ratios, strict=True))
+        lines.append(["geometric mean", "", "", "", *(f"{mean:.3f}" for mean in means)])
     return report.markdown(lines)
 
 
-def main() -> None:
+def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.steps", description=__doc__)
-    names = [*MODELS, "decode"]
-    parser.add_argument("--only", nargs="+", choices=names, default=names, help="default: all")
-    parser.add_argument("--batch", type=int, help="in place of each model's own")
-    parser.add_argument("--output", type=Path, help="a JSON file, with every kernel's time")
-    arguments = parser.parse_args()
-    timing.keep_freed_memory()
-    dtype = jnp.dtype(jnp.bfloat16 if timing.on_gpu() else jnp.float32)
+    add = parser.add_argument
+    add("--only", default="", metavar="REGEX", help=f"among {', '.join(NAMES)}")
+    add("--modes", nargs="+", choices=MODES, default=MODES)
+    add("--variants", nargs="+", choices=VARIANTS, default=VARIANTS, help="stock always runs")
+    add("--size", choices=whole_models.SIZES, help="default: real on a GPU, small on the CPU")
+    add("--seconds", type=float, help="for each row, at least (default: 1 on a GPU, 10 on the CPU)")
+    arguments = parser.parse_args(argv)
+    try:
+        arguments.names = [name for name in NAMES if re.search(arguments.only, name)]
+    except re.error as error:
+        parser.error(f"--only is no regular expression: {error}")
+    return arguments
 
-    rows = []
-    for name in arguments.only:
-        if model := MODELS.get(name):
-            batch, *rest = model.input_shape
-            rows.append(train(name, model, (arguments.batch or batch, *rest), dtype))
-        else:
-            rows += decode_rows(dtype)
-    print(table(rows))
-    if arguments.output:
-        arguments.output.write_text(json.dumps(rows, indent=1))
+
+def main(argv: Sequence[str] | None = None) -> None:
+    arguments, start = _parse(argv), time.perf_counter()
+    size, dtype, seconds = (
+        ("real", jnp.bfloat16, 1) if timing.on_gpu() else ("small", jnp.float32, 10)
+    )
+    size, seconds = (
+        arguments.size or size,
+        seconds if arguments.seconds is None else arguments.seconds,
+    )
+    asked = {STOCK, *arguments.variants}
+    if FUSE_DROPOUT in asked:
+        asked.add(FUSE)  # It stands in where a model has no dropout.
+    cases = [
+        case
+        for mode, name in itertools.product(dict.fromkeys(arguments.modes), arguments.names)
+        for case in step_cases.cases(mode, name, size, dtype)
+    ]
+    if not cases:
+        sys.exit(f"--only {arguments.only!r} matches no model of these modes")
+    compiled = compile_all(cases, [variant for variant in VARIANTS if variant in asked])
+    print(f"{jax.devices()[0].device_kind}, jax {jax.__version__}, {size} sizes.", end=" ")
+    print(f"Compiled in {time.perf_counter() - start:.0f} s.", end="\n\n", flush=True)
+
+    tables: dict[str, dict[str, Row]] = {}
+    for case, programs in zip(cases, compiled, strict=True):
+        rows = tables.setdefault(case.table, {})
+        rows[case.label] = measure(case, programs, seconds)
+        is_whole = len(rows) == sum(other.table == case.table for other in cases)
+        shown = rows if is_whole else {case.label: rows[case.label]}
+        print(table(case.table, shown), end="\n\n", flush=True)
 
 
 if __name__ == "__main__":
+    if not timing.on_gpu():  # Its single arena would hold up the compiler's threads.
+        timing.keep_freed_memory()
     main()

@@ -16,15 +16,15 @@ from typing import Any
 # A CUDA graph would replay the plan that it was captured with.
 os.environ["XLA_FLAGS"] = os.environ.get("XLA_FLAGS", "") + " --xla_gpu_enable_command_buffer="
 
-from jaxnorm import _native
+from jaxnorm.primitives.ffi import library
 
 from . import inputs, timing
 from .workloads import Workload, add_selection, selected
 
 Plan = tuple[tuple[str, int], ...]
 
-_ROWS = ("direct=1,2 packs=1,2,3,4 bursts=1,2", "direct=1 walk=2,4,16,1024 stages=2,3")
-_FOLDS = ("fold_packs=16,32,64,128",)
+_ROWS = ("direct=1,2 packs=1,2,3,4 l2_prefetch=1,2", "direct=1 walk=2,4,16,1024 stages=2,3")
+_REDUCTIONS = ("reduce_packs=16,32,64,128",)
 _COLUMNS = (
     "slab_threads=128,256 row_bytes=32,64,128 block_kilobytes=24,48,96",
     "resident_kilobytes=1 streamed_rows=32,128 applied_rows=4,8,16",
@@ -44,15 +44,15 @@ def _name(plan: Plan) -> str:
 
 def _usual_grids(workload: Workload) -> tuple[str, ...]:
     if workload.name == "var_mean":
-        return _FOLDS + _COLUMNS
+        return _REDUCTIONS + _COLUMNS
     if workload.name.startswith(_ON_COLUMNS):
         return _COLUMNS
-    return _ROWS + (_FOLDS if workload.name == "cross_entropy" else ())
+    return _ROWS + (_REDUCTIONS if workload.name == "cross_entropy" else ())
 
 
 def _under(plan: Plan, program: timing.Program) -> Any:
-    for platform in _native.GPU_PLATFORMS:
-        if module := _native.LIBRARIES[platform].module:
+    for platform in library.GPU_PLATFORMS:
+        if module := library.LIBRARIES[platform].module:
             module.override(**dict(plan))
     return program()
 

@@ -1,4 +1,4 @@
-"""Clocks: the sum of kernel times from CUPTI on a GPU, and wall time on the CPU."""
+"""Clocks: the sum of kernel times from CUPTI on a GPU, and wall time."""
 
 import collections
 import ctypes
@@ -18,8 +18,8 @@ import numpy as np
 Program = Callable[[], Any]
 Key = TypeVar("Key", bound=Hashable)
 _GPU_REPEATS = 9
-# On a GPU, wall time has to tell apart steps that differ by a few percent.
-_CPU_ROUNDS, _GPU_ROUNDS, _CALLS_IN_ROUND = 5, 60, 5
+_CPU_ROUNDS, _CALLS_IN_ROUND = 5, 5
+_FEWEST_TURNS, _STEPS_IN_TURN = 5, 6
 
 
 class Timing(NamedTuple):
@@ -29,6 +29,10 @@ class Timing(NamedTuple):
 
 def on_gpu() -> bool:
     return jax.default_backend() == "gpu"
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def keep_freed_memory() -> None:
@@ -45,26 +49,43 @@ def copy_program(x: jax.Array) -> Program:
     if on_gpu():
         copy = jax.jit(jnp.copy)
         return lambda: copy(x)
-    threads = (
-        len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    )
+    threads = cores()
     source, pool = np.asarray(x).reshape(-1).view(np.uint8), ThreadPoolExecutor(threads)
     targets, sources = (np.array_split(a, threads) for a in (source.copy(), source))
     return lambda: [*pool.map(np.copyto, targets, sources)]
 
 
-def measure(programs: Mapping[Key, Program], by_wall_time: bool = False) -> dict[Key, Timing]:
+def measure(programs: Mapping[Key, Program]) -> dict[Key, Timing]:
     for program in programs.values():
         jax.block_until_ready(program())
-    return _kernel_times(programs) if on_gpu() and not by_wall_time else _wall_times(programs)
+    return _kernel_times(programs) if on_gpu() else _wall_times(programs)
+
+
+def step_times(programs: Mapping[Key, Program], seconds: float) -> dict[Key, list[float]]:
+    """A step's wall time in each turn, with the host running ahead as in a training loop.
+
+    The programs take turns until `seconds` have passed.
+    """
+    for program in programs.values():
+        jax.block_until_ready(program())
+    times: dict[Key, list[float]] = {key: [] for key in programs}
+    order, turns, end = [*programs], 0, time.perf_counter() + seconds
+    while turns < _FEWEST_TURNS or time.perf_counter() < end:
+        for key in order:
+            start = time.perf_counter()
+            for _ in range(_STEPS_IN_TURN - 1):
+                programs[key]()  # Dropped at once: six sets of gradients might not fit.
+            jax.block_until_ready(programs[key]())
+            times[key].append((time.perf_counter() - start) / _STEPS_IN_TURN)
+        order, turns = order[1:] + order[:1], turns + 1  # None always has the coolest card.
+    return times
 
 
 def _wall_times(programs: Mapping[Key, Program]) -> dict[Key, Timing]:
     times = collections.defaultdict(list)
-    for _ in range(_GPU_ROUNDS if on_gpu() else _CPU_ROUNDS):
+    for _ in range(_CPU_ROUNDS):
         for key, program in programs.items():  # In turns, so that a noisy neighbour slows all.
-            if not on_gpu():
-                time.sleep(0.02)  # Lets the previous library's threads stop spinning.
+            time.sleep(0.02)  # Lets the previous library's threads stop spinning.
             for _ in range(_CALLS_IN_ROUND):
                 start = time.perf_counter()
                 jax.block_until_ready(program())
@@ -99,9 +120,12 @@ def _kernel_times(programs: Mapping[Key, Program]) -> dict[Key, Timing]:
     def timing(index: int) -> Timing:
         first, last = spans[f"measured {index}"]
         durations = collections.defaultdict(list)
+        busy_until = first
         for start, name, duration in kernels:
             if first <= start <= last:
-                durations[name].append(duration * 1e-9)
+                # A dependent launch starts before the one before it ends. That time counts once.
+                durations[name].append(max(start + duration - max(start, busy_until), 0) * 1e-9)
+                busy_until = max(busy_until, start + duration)
         if not durations or any(len(each) % _GPU_REPEATS for each in durations.values()):
             raise RuntimeError(f"the profile lacks kernels of {[*programs][index]}")
         launches = {

@@ -1,4 +1,4 @@
-"""The shapes that are measured, and the share of the limit that each should reach on Hopper."""
+"""The shapes that are measured."""
 
 import argparse
 import dataclasses
@@ -16,7 +16,7 @@ from .timing import on_gpu
 class Workload:
     name: str
     shape: tuple[int, ...]  # A -1 stands for as many as make up the wanted size.
-    target: tuple[int, ...] = ()  # In percent: forward, and with backward.
+    implementation: str | None = None  # The default shows what users get.
 
     @property
     def operation(self) -> Operation:
@@ -40,48 +40,50 @@ class Workload:
         return cls(name, shape if len(shape) > 1 else (-1, *shape))
 
 
-def _rows(name: str, widths: list[int], *target: int) -> list[Workload]:
-    return [Workload(name, (-1, width), target) for width in widths]
+def _rows(name: str, widths: list[int]) -> list[Workload]:
+    return [Workload(name, (-1, width)) for width in widths]
 
 
-def _each(name: str, shapes: list[tuple[int, ...]], *target: int) -> list[Workload]:
-    return [Workload(name, (-1, *shape), target) for shape in shapes]
+def _each(name: str, shapes: list[tuple[int, ...]]) -> list[Workload]:
+    return [Workload(name, (-1, *shape)) for shape in shapes]
+
+
+def _on_kernels(*workloads: Workload) -> list[Workload]:
+    return [dataclasses.replace(workload, implementation="native") for workload in workloads]
 
 
 _WIDTHS = [4, 10, 16, 24, 33, 49, 64, 77, 100, 197, 384, 781, 1536, 2049, 3072, 6144]
 _WIDTHS += [12288, 20000, 20001, 32000, 65537, 262144]
 
 SUITES = {
-    "main": [
-        *_rows("layer_norm", [256, 768, 1024, 4096], 92, 85),
-        *_rows("layer_norm", [16384], 85, 75),
-        *_rows("rms_norm", [128, 4096, 8192], 92, 85),
-        Workload("adaptive_layer_norm", (-1, 1024, 1152), (88, 80)),
-        *_rows("add_rms_norm", [4096], 94, 88),
-        *_rows("dropout_add_layer_norm", [1024, 4096], 92, 85),
-        *_rows("dropout_add", [4096], 95, 92),
-        *_rows("bias_gelu_dropout", [4096], 85, 80),
-        *_rows("layer_norm_int8", [4096], 85),
-        *_each("masked_softmax", [(16, 128, 128), (16, 1024, 1024)], 85, 85),
-        *_rows("softmax", [4096], 94, 90),
-        *_rows("softmax", [131072], 80, 78),
-        *_rows("log_softmax", [50257], 80, 80),
-        *_rows("cross_entropy", [128256], 88, 85),
-        *_each("group_norm_silu", [(64, 64, 320)], 72, 62),
-        *_each("group_norm_silu", [(16, 16, 1280)], 82, 75),
-        *_each("group_norm_silu", [(256, 256, 128)], 60, 55),
-        *_each("group_norm_silu_nchw", [(320, 64, 64)], 82, 75),
-        *_each("instance_norm", [(128, 128, 64)], 70, 62),
-        *_each("batch_norm_relu", [(56, 56, 256), (14, 14, 1024)], 90, 85),
-        *_rows("var_mean", [4096], 90, 88),
-    ],
+    "main": _on_kernels(
+        *_rows("layer_norm", [256, 768, 1024, 4096, 16384]),
+        *_rows("rms_norm", [128, 4096, 8192]),
+        *_each("adaptive_layer_norm", [(1024, 1152)]),
+        *_rows("add_rms_norm", [4096]),
+        *_rows("dropout_add_layer_norm", [1024, 4096]),
+        *_rows("dropout_add", [4096]),
+        *_rows("bias_gelu_dropout", [4096]),
+        *_rows("layer_norm_int8", [4096]),
+        *_each("masked_softmax", [(16, 128, 128), (16, 1024, 1024)]),
+        *_rows("softmax", [4096, 131072]),
+        *_rows("log_softmax", [50257]),
+        *_rows("cross_entropy", [128256]),
+        *_each("group_norm_silu", [(64, 64, 320), (16, 16, 1280), (256, 256, 128)]),
+        *_each("group_norm_silu_nchw", [(320, 64, 64)]),
+        *_each("instance_norm", [(128, 128, 64)]),
+        *_each("batch_norm_relu", [(56, 56, 256), (14, 14, 1024)]),
+        *_rows("var_mean", [4096]),
+    ),
     "between": [
-        *_rows("layer_norm", [320, 1280, 5120, 1023, 4099], 80, 70),
-        *_rows("rms_norm", [320, 1280, 5120, 1023, 4099], 80, 70),
-        *_each("softmax", [(12, 197, 197)], 70, 70),
+        *_on_kernels(
+            *_rows("layer_norm", [320, 1280, 5120, 1023, 4099]),
+            *_rows("rms_norm", [320, 1280, 5120, 1023, 4099]),
+            *_each("softmax", [(12, 197, 197)]),
+        ),
         *_each("softmax", [(16, 1024, 1024)]),
         *_each("causal_softmax", [(16, 1024, 1024)]),
-        Workload("layer_norm_axis_0", (128, -1, 1024), (80, 70)),
+        *_on_kernels(Workload("layer_norm_axis_0", (128, -1, 1024))),
     ],
     "small": [
         *(

@@ -11,7 +11,7 @@
 namespace jaxnorm {
 
 // The numbers are part of the FFI targets' attributes.
-enum class Activation : int32_t { kNone, kRelu, kSilu, kGelu, kGeluExact };
+enum class Activation : int32_t { kNone = 0, kRelu = 1, kSilu = 2, kGelu = 3, kGeluExact = 4 };
 
 template <typename Math>
 struct Activations {

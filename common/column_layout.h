@@ -9,8 +9,9 @@
 
 namespace jaxnorm {
 
-// The workspace holds this many numbers for a channel's summary. jaxnorm/primitives/columns.py
-// sizes it, also for sums along rows over slabs that are at least this wide.
+// The workspace holds this many numbers for a channel's summary.
+// jaxnorm/primitives/ffi/workspace.py sizes it, also for sums along rows over slabs that are at
+// least this wide.
 inline constexpr int kChannelSummarySize = 5;
 inline constexpr int kNarrowestRowSum = 32;
 
@@ -44,7 +45,8 @@ struct Table : Buffer {
     return data ? as<Real>()[index + outer * outer_stride] : absent;
   }
 
-  // Apart from `value_of`, so that a GPU can ask for several entries before it waits for one.
+  // Loading and converting are separate, so that a GPU can issue several loads before it waits for
+  // one.
   template <typename Real>
   JAXNORM_INLINE Entry<Real> load(int64_t outer, int64_t index) const {
     index += outer * outer_stride;

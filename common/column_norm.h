@@ -46,8 +46,8 @@ struct ColumnInput {
   }
 };
 
-// All that a channel reads besides its values. On a GPU each load queues behind the rows that are
-// on their way, so these are asked for together, and looked at only when they are needed.
+// All that a channel reads besides its values. On a GPU each load queues behind the copies of the
+// rows, so these are all issued at once, and converted only when they are needed.
 template <typename Real>
 struct ChannelOperands {
   Table::Entry<Real> scale{}, bias{};
@@ -77,21 +77,28 @@ struct ChannelOperands {
 // A channel's z = (x - mean) * rstd * scale + bias. The mean's correction is part of this bias.
 // For an inner norm, z is the normalised value.
 template <typename Real>
-struct ChannelLine {
+struct ChannelCoefficients {
   Real mean = 0;
   Real rstd = 0;
   Real shift = 0;  // normalised = (x - mean) * rstd + shift
   Real scale = 1;
   Real bias = 0;
 
-  ChannelLine() = default;
+  ChannelCoefficients() = default;
 
-  JAXNORM_INLINE ChannelLine(const ColumnInput& in, const ChannelOperands<Real>& operands)
+  JAXNORM_INLINE ChannelCoefficients(const ColumnInput& in, const ChannelOperands<Real>& operands)
       : mean(operands.mean),
         rstd(operands.rstd),
         shift(-operands.correction * rstd),
         scale(in.is_inner() ? 1 : in.factor_of(operands.scale)),
         bias(in.bias.value_of(operands.bias) + shift * scale) {}
+
+  // Going forward, z = (x * prescale - mean * prescale) * slope + bias. The prescale is a power of
+  // two. It keeps the difference from overflowing and, if the deviation `is_huge`, the slope from
+  // underflowing.
+  JAXNORM_INLINE bool is_huge() const { return rstd < Real{0x1p-64}; }
+  JAXNORM_INLINE static Real prescale(bool huge) { return huge ? 0x1p-32f : 0.5f; }
+  JAXNORM_INLINE Real slope(bool huge) const { return rstd * (huge ? 0x1p32f : 2) * scale; }
 };
 
 struct ColumnNormForward {
@@ -124,7 +131,9 @@ struct ColumnNormBackward {
   Buffer dscale;  // For each outer index.
   Buffer dbias;
 
-  JAXNORM_INLINE bool summarizes() const { return !in.is_given() || dscale || dbias; }
+  JAXNORM_INLINE bool reduces() const { return !in.is_given() || dscale || dbias; }
+  // Where it does not, an infinite x must not reach dx, even times 0.
+  JAXNORM_INLINE bool dx_depends_on_x() const { return !in.is_given() || dstretch; }
   // Whether a pass follows the summaries. With given statistics, nothing has to wait for them.
   JAXNORM_INLINE bool applies() const {
     return !in.is_given() && (dx || dshortcut || in.is_inner());
@@ -143,31 +152,31 @@ struct ColumnNormBackward {
   JAXNORM_INLINE NormGradientSums<Real> close_channel(int64_t outer, int64_t channel,
                                                       NormGradientSums<Real> sums, bool stores,
                                                       Real scale) const {
-    if (in.is_inner()) return {in.centered() ? sums.g : 0, sums.g_normalised};
+    if (in.is_inner()) return {in.centered() ? sums.g : 0, sums.g_normalized};
     const int64_t index = outer * in.layout.channels() + channel;
     if (stores && dbias) dbias.as<Real>()[index] = sums.g;
-    if (stores && dscale) dscale.as<Real>()[index] = sums.g_normalised;
-    return {sums.g * scale, sums.g_normalised * scale};
+    if (stores && dscale) dscale.as<Real>()[index] = sums.g_normalized;
+    return {sums.g * scale, sums.g_normalized * scale};
   }
 
   // dx = g * rstd + (x - mean) * rstd * slope + shift
   template <bool kWithStatsCotangents = true, typename Real>
-  JAXNORM_INLINE NormGradientLine<Real> line_of(int64_t outer, int64_t group,
-                                                const ChannelLine<Real>& channel,
-                                                NormGradientSums<Real> sums, Real per_value) const {
-    NormGradientLine<Real> line(sums, channel.rstd, per_value);
+  JAXNORM_INLINE GradientCoefficients<Real> gradient_coefficients(
+      int64_t outer, int64_t group, const ChannelCoefficients<Real>& channel,
+      NormGradientSums<Real> sums, Real per_value) const {
+    GradientCoefficients<Real> of_dx(sums, channel.rstd, per_value);
     if constexpr (kWithStatsCotangents) {
       const Real of_variance = dvariance.real_at<Real>(outer, group);
       const Real of_mean = dmean.real_at<Real>(outer, group);
       const Real of_stretch = dstretch.real_at<Real>(outer, group);
       const Real of_shift = dshift.real_at<Real>(outer, group);
-      if (dvariance) line.slope += 2 * per_value * of_variance / channel.rstd;
-      if (dmean) line.shift += per_value * of_mean;
-      if (dstretch) line.slope += channel.rstd * of_stretch;
-      if (dshift) line.shift += channel.rstd * of_shift;
+      if (dvariance) of_dx.slope += 2 * per_value * of_variance / channel.rstd;
+      if (dmean) of_dx.shift += per_value * of_mean;
+      if (dstretch) of_dx.slope += channel.rstd * of_stretch;
+      if (dshift) of_dx.shift += channel.rstd * of_shift;
     }
-    line.shift += channel.shift * line.slope;
-    return line;
+    if (!kWithStatsCotangents || dx_depends_on_x()) of_dx.shift += channel.shift * of_dx.slope;
+    return of_dx;
   }
 };
 

@@ -1,18 +1,9 @@
 // What a run of logits is reduced to, and how two runs join.
 #pragma once
 
-#include <limits>
-
 #include "common/portable.h"
 
 namespace jaxnorm {
-
-template <typename Real>
-inline constexpr Real kInfinity = std::numeric_limits<Real>::infinity();
-template <typename Real>
-inline constexpr Real kLowest = std::numeric_limits<Real>::lowest();
-template <typename Real>
-inline constexpr Real kNan = std::numeric_limits<Real>::quiet_NaN();
 
 template <typename Real>
 JAXNORM_INLINE Real exp_of(Real value) {
@@ -54,23 +45,27 @@ struct ExpSum {
   // False for a row of -inf, and for one with +inf or NaN.
   JAXNORM_INLINE bool is_regular() const { return sum > 0; }
   JAXNORM_INLINE Real log_sum() const { return is_regular() ? log_of(sum) : kNan<Real>; }
+
+  // Finite for a row that is masked entirely, which must not set off jax_debug_nans.
+  JAXNORM_INLINE Real saved_log_sum() const { return greater(log_of(sum), kLowest<Real>); }
 };
 
 // With label smoothing, the loss also needs the mean logit. As a distance below the maximum, that
-// loses nothing to an offset which all logits share.
+// loses nothing to an offset which all logits share. Half of such a distance cannot overflow.
 template <typename Real>
 struct ClassSums {
   ExpSum<Real> exps;
-  Real share = 0;  // Of the row that this run covers.
-  Real gap = 0;    // The sum of (maximum - logit) / width.
+  Real share = 0;     // Of the row that this run covers.
+  Real half_gap = 0;  // The sum of (maximum - logit) / 2 / width.
 
-  JAXNORM_INLINE Real gap_below(Real maximum) const {
-    return share > 0 ? gap + share * (maximum - exps.maximum) : 0;
+  JAXNORM_INLINE Real half_gap_below(Real maximum) const {
+    return share > 0 ? half_gap + share * (maximum / 2 - exps.maximum / 2) : 0;
   }
 
   JAXNORM_INLINE friend ClassSums merge(ClassSums a, ClassSums b) {
     const ExpSum<Real> exps = merge(a.exps, b.exps);
-    return {exps, a.share + b.share, a.gap_below(exps.maximum) + b.gap_below(exps.maximum)};
+    return {exps, a.share + b.share,
+            a.half_gap_below(exps.maximum) + b.half_gap_below(exps.maximum)};
   }
 };
 

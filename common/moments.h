@@ -21,6 +21,15 @@ JAXNORM_INLINE bool is_finite(Real value) {
 #endif
 }
 
+template <typename Real>
+JAXNORM_INLINE Real within_range(Real value) {
+#ifdef JAXNORM_ON_GPU
+  return fmin(fmax(value, kLowest<Real>), -kLowest<Real>);
+#else
+  return lesser(greater(value, kLowest<Real>), -kLowest<Real>);
+#endif
+}
+
 // Division by a count, exact whenever the quotient is representable, as a constant row needs.
 template <typename Real>
 struct Count {
@@ -51,25 +60,25 @@ struct Moments {
   // From the mean `offset` and the variance of value * shrink - pivot.
   JAXNORM_INLINE static Moments about(Real pivot, Real offset, Real variance, Real count,
                                       Real shrink) {
-    const Real grow = shrink == 1 ? 1 : 1 / kShrink<Real>;
-    Moments moments{count, pivot * grow, 0, variance < 0 ? 0 : variance, shrink};
-    moments.move_mean(offset * grow);
-    return moments;
+    const Real grow = shrink == 1 ? 1 : 1 / kShrink<Real>, mean = pivot + offset;
+    return {count, mean * grow, ((pivot - mean) + offset) * grow, variance < 0 ? 0 : variance,
+            shrink};
   }
 
   // Chan's update. `a` should not be much the shorter run.
   JAXNORM_INLINE friend Moments merge(Moments a, Moments b) {
     if (b.count == 0) return a;
-    const Real count = a.count + b.count;
-    const Real share = b.count / count;
-    const Real delta = (b.mean - a.mean) + (b.correction - a.correction);
-    const Real shrink = is_finite(4 * delta * delta) ? lesser(a.shrink, b.shrink) : kShrink<Real>;
-    const Real first = a.variance_at(shrink), gap = delta * shrink;
-    const Real variance = first + share * (b.variance_at(shrink) - first + (1 - share) * gap * gap);
-    Moments merged{count, a.mean, 0, variance, shrink};
-    merged.move_mean(a.correction + share * delta);
-    return merged;
+    const Real count = a.count + b.count, share = b.count / count;
+    const Real gap = (b.mean - a.mean) + (b.correction - a.correction), first = a.shrunk_variance;
+    const Real variance = first + share * (b.shrunk_variance - first + (1 - share) * gap * gap);
+    if (__builtin_expect(a.shrink * b.shrink != 1 || !is_finite(variance), false))
+      return merge_shrunk(a, b, count, share);
+    const Real offset = a.correction + share * gap, mean = a.mean + offset;
+    return {count, mean, (a.mean - mean) + offset, variance, 1};
   }
+
+  // Whether nothing overflowed, and the mean is below the standard deviation, as in most rows.
+  JAXNORM_INLINE bool is_plain() const { return (shrink == 1) & (mean * mean < shrunk_variance); }
 
   JAXNORM_INLINE Real variance() const {
     constexpr Real kGrow = 1 / kShrink<Real>;
@@ -89,14 +98,17 @@ struct Moments {
   }
 
  private:
-  JAXNORM_INLINE void move_mean(Real offset) {
-    const Real moved = mean + offset;
-    correction = (mean - moved) + offset;
-    mean = moved;
-  }
-
-  JAXNORM_INLINE Real variance_at(Real new_shrink) const {
-    return new_shrink == shrink ? shrunk_variance : shrunk_variance * new_shrink * new_shrink;
+  // For runs whose squares overflow, or that hold infinities.
+  JAXNORM_INLINE static Moments merge_shrunk(Moments a, Moments b, Real count, Real share) {
+    constexpr Real k = kShrink<Real>;
+    if (a.count == 0) return b;
+    const auto shrunk = [](const Moments& run) JAXNORM_INLINE_LAMBDA {
+      return run.shrink == 1 ? run.shrunk_variance * k * k : run.shrunk_variance;
+    };
+    const Real gap = (b.mean * k - a.mean * k) + (b.correction - a.correction) * k;
+    if (!is_finite(gap)) return {count, a.mean + b.mean, kNan<Real>, kNan<Real>, k};
+    const Real variance = (1 - share) * (shrunk(a) + share * gap * gap) + share * shrunk(b);
+    return about(a.mean * k, a.correction * k + share * gap, variance, count, k);
   }
 };
 
@@ -110,21 +122,30 @@ struct PowerSums {
   }
 };
 
-// The moments of values whose `plain` sums are known. Unless `centered`, the mean is taken as 0.
+// An infinity among the values is their mean, or their mean square. A Count would make it NaN.
+template <typename Real>
+JAXNORM_INLINE void keep_infinity(Moments<Real>& moments, PowerSums<Real> shrunk, bool centered) {
+  if (is_finite(shrunk.squares)) return;
+  moments.mean = centered ? shrunk.values : 0;
+  if (!centered) moments.shrunk_variance = shrunk.squares;
+}
+
+// The moments of values whose plain `sums` are known. Unless `centered`, the mean is taken as 0.
 //
 // E[x²] - E[x]² costs at most one bit while the mean is below the standard deviation, as it is in
 // most rows. Otherwise, and on overflow, `resum(shrink, pivot)` sums value * shrink - pivot, which
 // is as good as the corrected two-pass algorithm. `any` joins callers that must loop together.
 template <typename Real, typename Resum, typename Any>
 JAXNORM_INLINE Moments<Real> measure_moments(bool centered, const Count<Real>& count,
-                                             PowerSums<Real> plain, Resum resum, Any any) {
+                                             PowerSums<Real> sums, Resum resum, Any any) {
   Real offset, variance;
-  const auto is_doubtful = [&](PowerSums<Real> sums) JAXNORM_INLINE_LAMBDA {
+  const auto is_doubtful = [&]() JAXNORM_INLINE_LAMBDA {
     offset = centered ? sums.values / count : 0;
     variance = sums.squares / count - offset * offset;
-    return !is_finite(variance) || (offset != 0 && offset * offset >= variance);
+    // No short circuit, which a GPU would make a branch.
+    return ((offset != 0) & (offset * offset >= variance)) | !is_finite(variance);
   };
-  bool in_doubt = is_doubtful(plain);
+  bool in_doubt = is_doubtful();
   Moments<Real> moments{count.value, offset, 0, variance, 1};
   if (__builtin_expect(!any(in_doubt), true)) return moments;
 
@@ -133,17 +154,21 @@ JAXNORM_INLINE Moments<Real> measure_moments(bool centered, const Count<Real>& c
   do {
     const bool overflowed = !is_finite(moments.shrunk_variance);
     const Real shrink = overflowed ? kShrink<Real> : moments.shrink;
-    const Real pivot = overflowed ? 0 : moments.mean * shrink;
-    const bool still_in_doubt = is_doubtful(resum(shrink, pivot));
+    // Rounding can carry a first estimate of the largest numbers' mean beyond them.
+    const Real mean = within_range(moments.mean);
+    const Real pivot = overflowed ? 0 : mean * shrink;
+    sums = resum(shrink, pivot);
+    const bool still_in_doubt = is_doubtful();
     if (in_doubt) moments = Moments<Real>::about(pivot, offset, variance, count.value, shrink);
     in_doubt &= still_in_doubt;
   } while (--retries > 0 && any(in_doubt));
+  keep_infinity(moments, sums, centered);
   return moments;
 }
 
-// The same, where a second reading is dear. It sums about the mean of eight of the values, which
-// costs at most 2 bits unless that is 1.7 standard deviations off, as it is once in a million runs.
-// That must be rare: on a GPU, one block that reads again holds up the whole grid.
+// The same, where reading the values again is expensive. It sums about the mean of eight of them,
+// which costs at most 2 bits unless that is 1.7 standard deviations off, as it is once in a million
+// runs. A retry must be that rare: on a GPU, one block that reads again holds up the whole grid.
 template <typename Real>
 class MomentsSearch {
  public:
@@ -177,6 +202,7 @@ class MomentsSearch {
       pivot += offset;
     } else {
       settled_ = shrink != 1;
+      keep_infinity(moments, sums, centered);
       shrink = kShrink<Real>;
       pivot = 0;
     }

@@ -23,6 +23,23 @@ struct SavedStats {
   Buffer rstd;
 };
 
+// Takes x to its normalised value, for one GPU value or one CPU vector. It halves x and the mean,
+// because their difference may overflow. Beside an fma, that costs no instruction.
+template <typename Real>
+class Standardizer {
+ public:
+  JAXNORM_INLINE Standardizer(Real mean, Real correction, Real rstd)
+      : half_mean_(mean / 2), twice_rstd_(2 * rstd), shift_(-correction * rstd) {}
+
+  template <typename Value>
+  JAXNORM_INLINE Value operator()(Value x) const {
+    return (x * Real{0.5} - half_mean_) * twice_rstd_ + shift_;
+  }
+
+ private:
+  Real half_mean_, twice_rstd_, shift_;
+};
+
 struct NormForward {
   RowLayout layout;
   bool centered = false;  // False for RMS norm.
@@ -78,22 +95,22 @@ struct AddNormBackward {
 template <typename Real>
 struct NormGradientSums {
   Real g = 0;
-  Real g_normalised = 0;
+  Real g_normalized = 0;
 
   JAXNORM_INLINE friend NormGradientSums merge(NormGradientSums a, NormGradientSums b) {
-    return {a.g + b.g, a.g_normalised + b.g_normalised};
+    return {a.g + b.g, a.g_normalized + b.g_normalized};
   }
 };
 
 // dx = g * rstd + normalised * slope + shift
 template <typename Real>
-struct NormGradientLine {
+struct GradientCoefficients {
   Real slope;
   Real shift;
 
   // `per_column` is 1 / width.
-  JAXNORM_INLINE NormGradientLine(NormGradientSums<Real> sums, Real rstd, Real per_column)
-      : slope(-sums.g_normalised * per_column * rstd), shift(-sums.g * per_column * rstd) {}
+  JAXNORM_INLINE GradientCoefficients(NormGradientSums<Real> sums, Real rstd, Real per_column)
+      : slope(-sums.g_normalized * per_column * rstd), shift(-sums.g * per_column * rstd) {}
 
   JAXNORM_INLINE void add_stats_cotangents(const NormBackward& norm, int64_t row, Real rstd,
                                            Real per_column) {

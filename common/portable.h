@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <cstring>
+#include <limits>
 
 #ifdef __HIP__
 #include <hip/hip_runtime.h>  // nvcc includes its own unasked.
@@ -45,6 +46,12 @@ JAXNORM_DEVICE void unrolled(Body body) {
 
 template <typename Real>
 inline constexpr Real kLog2E = 1.4426950408889634;
+template <typename Real>
+inline constexpr Real kInfinity = std::numeric_limits<Real>::infinity();
+template <typename Real>
+inline constexpr Real kLowest = std::numeric_limits<Real>::lowest();
+template <typename Real>
+inline constexpr Real kNan = std::numeric_limits<Real>::quiet_NaN();
 
 template <typename To, typename From>
 JAXNORM_INLINE To bits_as(From from) {

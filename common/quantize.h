@@ -6,7 +6,7 @@
 namespace jaxnorm {
 
 // The numbers are part of the FFI targets' attributes.
-enum class Rounding : int32_t { kEven, kAway };
+enum class Rounding : int32_t { kEven = 0, kAway = 1 };
 
 struct Quantization {
   Buffer values;
@@ -24,8 +24,12 @@ struct Quantization {
     return greater(largest * share_of_highest, 0x1p-126f);
   }
 
-  // A factor for y. Everything then rounds to even: two more ulps move a tie away from zero.
-  JAXNORM_INLINE float nudge() const { return rounding == Rounding::kAway ? 1 + 0x1p-22f : 1; }
+  // Whether y / scale must be rounded correctly, so that a tie stays one. A product is quicker.
+  JAXNORM_INLINE bool divides() const { return given_scale || rounding == Rounding::kAway; }
+
+  // To be set in the bits of y / scale, which is then rounded to even. The last bit is clear in a
+  // tie, and set in its neighbours, so this moves ties away from zero and nothing else across one.
+  JAXNORM_INLINE int tie_bit() const { return rounding == Rounding::kAway; }
 };
 
 // The largest |y|, or NaN if there is one.

@@ -26,6 +26,15 @@ JAXNORM_INLINE Words bfloat16_bits(Floats values) {
   return (values == values ? bits + 0x7fff + (bits >> 16 & 1) : bits | 0x400000) >> 16;
 }
 
+// Rounds to odd, so that a second rounding gives what a single one would have.
+JAXNORM_INLINE float sticky_float(double value) {
+  const float nearest = value;
+  if (nearest == value || value != value) return nearest;
+  const bool grew = (nearest > value) == (value > 0);
+  return bits_as<float>((bits_as<uint32_t>(nearest) - grew) | 1);
+}
+JAXNORM_INLINE float sticky_float(float value) { return value; }
+
 // The quantised formats take values within their range, or NaN.
 
 struct Int8Format {

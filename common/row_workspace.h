@@ -1,4 +1,5 @@
-// What the row engines keep in the workspace. jaxnorm/primitives/rows.py sizes it for both.
+// What the row engines keep in the workspace. jaxnorm/primitives/ffi/workspace.py sizes it for
+// both.
 #pragma once
 
 #include <span>
@@ -7,14 +8,14 @@
 
 namespace jaxnorm {
 
-// A row has at most ceil((width + 7) / narrowest_tile) tiles, if `stream_bytes` are read for each
+// A row has at most ceil((width + 7) / narrowest_tile) tiles, if `input_bytes` are read for each
 // element. Two rows of such a tile fit the smallest card's shared memory.
-constexpr int narrowest_tile(int stream_bytes) { return lesser(2048, 16384 / stream_bytes); }
+constexpr int narrowest_tile(int input_bytes) { return lesser(2048, 16384 / input_bytes); }
 // An operation reduces a row at most this often, each time to at most this many numbers.
 inline constexpr int kMaxSummaries = 2;
 inline constexpr int kMaxSummarySize = 8;
 // It reads at most this many arrays of x's shape, and takes at most this many column sums.
-inline constexpr int kMaxStreams = 4;
+inline constexpr int kMaxInputs = 4;
 inline constexpr int kMaxSums = 4;
 
 // For rows whose tiles are worked on apart: a place for each tile's summary, and each merged one.

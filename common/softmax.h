@@ -18,7 +18,7 @@ struct Logits {
   Parameter last_key;  // int32. Later columns are masked, and are not read.
 };
 
-// Kept apart, so that a large maximum does not round the other away.
+// Not added up to a logsumexp, in which a large maximum would round the log-sum away.
 struct SavedExpSums {
   Buffer maximum;
   Buffer log_sum;
@@ -99,8 +99,9 @@ struct CrossEntropyForward {
     const Real maximum = sums.exps.maximum, log_sum = sums.exps.log_sum();
     Real value = label == classes.ignore_index ? 0 : kNan<Real>;
     if (label != classes.ignore_index && classes.has(label)) {
-      const Real smoothing = classes.smoothing, gap = maximum - its_logit();
-      value = log_sum + (smoothing > 0 ? (1 - smoothing) * gap + smoothing * sums.gap : gap);
+      const Real smoothing = classes.smoothing, own = maximum / 2 - its_logit() / 2;
+      value =
+          log_sum + 2 * (smoothing > 0 ? (1 - smoothing) * own + smoothing * sums.half_gap : own);
     }
     const auto store = [row](const Buffer& result, Real number) JAXNORM_INLINE_LAMBDA {
       if (result) result.as<Real>()[row] = number;
@@ -125,17 +126,17 @@ struct ClassWeights {
   Real of_probability;
   Real of_class;
   Real of_label;
-  bool is_zero;  // The row is ignored, and its logits may be anything.
+  bool is_zero;  // The row has no cotangent, so its label and its logits may be anything.
 
   // `smoothing` and `spread`, which is smoothing / width, come in the arithmetic's type.
   JAXNORM_INLINE ClassWeights(const Classes& classes, Real smoothing, Real spread, int32_t label,
                               Real dloss, Real dlogsumexp) {
-    const bool ignored = label == classes.ignore_index;
-    dloss = ignored ? 0 : classes.has(label) ? dloss : kNan<Real>;
+    const bool unused = label == classes.ignore_index || dloss == 0;
+    dloss = unused ? 0 : classes.has(label) ? dloss : kNan<Real>;
     of_probability = dloss + dlogsumexp;
     of_class = dloss * spread;
     of_label = dloss * (1 - smoothing);
-    is_zero = ignored && dlogsumexp == 0;
+    is_zero = unused && dlogsumexp == 0;
   }
 };
 

@@ -1,11 +1,11 @@
 list(TRANSFORM operations REPLACE "(.+)" "ops/\\1.cu" OUTPUT_VARIABLE device_sources)
-list(APPEND device_sources ops/row_moments.cu ops/row_moments_backward.cu engine/sum_parts.cu)
+list(APPEND device_sources ops/row_moments.cu ops/row_moments_backward.cu core/sum_parts.cu)
 
 # The kernels and their launches for one vendor, and the module that hands them to Python.
 function(add_gpu_backend name language runtime)
   add_library(jaxnorm${name} OBJECT ${device_sources} ${runtime} core/device.cc
-              engine/column_job.cc engine/direct_job.cc engine/row_job.cc engine/solo_job.cc
-              tuning/direct_plan.cc tuning/row_schedule.cc tuning/row_tiling.cc tuning/slab_plan.cc)
+              columns/launch.cc rows/launch.cc tuning/column_plan.cc tuning/row_plan.cc
+              tuning/row_schedule.cc tuning/row_tiling.cc tuning/tuning.cc)
   set_source_files_properties(${device_sources} ${runtime} PROPERTIES LANGUAGE ${language})
   jaxnorm_module(${name} jaxnorm${name})
   list(JOIN CMAKE_${language}_ARCHITECTURES " " architectures)

@@ -13,6 +13,11 @@ struct Backend {
   using Context = xla::ffi::PlatformStream<Stream>;
   using Handle = Stream;
 
+  template <typename Problem>
+  static void initialize() {
+    load_kernels_for<Problem>();
+  }
+
   static void run(const auto& problem, Workspace workspace, Stream stream) {
     gpu::run(problem, workspace, stream);
   }
@@ -24,6 +29,7 @@ NB_MODULE(JAXNORM_MODULE, module) {
   using namespace nanobind::literals;
   Module<Backend>::define(module);
   module.attr("architectures") = JAXNORM_ARCHITECTURES;
+  module.def("loaded_kernels", &loaded_kernels, "How many kernels have been loaded on devices.");
   module.def("why_unusable", &why_unusable, "device"_a);
   module.def(
       "override",

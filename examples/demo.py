@@ -1,6 +1,6 @@
-"""Trains a small Flax transformer on Python's documentation, with stock layers and with jaxnorm.
+"""Trains a small Flax transformer on Python's documentation, as it is and under `jaxnorm.fuse`.
 
-Both runs start from the same weights and see the same batches.
+The model knows nothing of jaxnorm. Both runs start from the same weights and see the same batches.
 """
 
 import argparse
@@ -35,56 +35,29 @@ class Size:
     dtype: Any
 
 
-CPU_SIZE = Size(batch=16, length=64, width=128, layers=2, heads=4, dtype=jnp.float32)
+CPU_SIZE = Size(batch=8, length=128, width=128, layers=2, heads=4, dtype=jnp.float32)
 GPU_SIZE = Size(batch=128, length=256, width=512, layers=4, heads=8, dtype=jnp.bfloat16)
-
-
-class FastLayerNorm(nn.Module):
-    """The parameters and defaults of `nn.LayerNorm`."""
-
-    dtype: Any
-
-    @nn.compact
-    def __call__(self, x: Array) -> Array:
-        scale = self.param("scale", nn.initializers.ones, x.shape[-1:])
-        bias = self.param("bias", nn.initializers.zeros, x.shape[-1:])
-        return jaxnorm.layer_norm(x, scale, bias, epsilon=1e-6, dtype=self.dtype)
-
-
-class FastRMSNorm(nn.Module):
-    """The parameters and defaults of `nn.RMSNorm`."""
-
-    dtype: Any
-
-    @nn.compact
-    def __call__(self, x: Array) -> Array:
-        scale = self.param("scale", nn.initializers.ones, x.shape[-1:])
-        return jaxnorm.rms_norm(x, scale, epsilon=1e-6, dtype=self.dtype)
 
 
 class Block(nn.Module):
     size: Size
-    fast: bool
 
     @nn.compact
     def __call__(self, x: Array) -> Array:
         width, heads, dtype = self.size.width, self.size.heads, self.size.dtype
-        layer_norm = FastLayerNorm if self.fast else nn.LayerNorm
-        rms_norm = FastRMSNorm if self.fast else nn.RMSNorm
 
-        h = layer_norm(dtype=dtype, name="attention_norm")(x)
+        h = nn.LayerNorm(dtype=dtype)(x)
         q, k, v = (nn.DenseGeneral((heads, width // heads), dtype=dtype)(h) for _ in range(3))
-        q, k = rms_norm(dtype=dtype, name="q_norm")(q), rms_norm(dtype=dtype, name="k_norm")(k)
+        q, k = nn.RMSNorm(dtype=dtype)(q), nn.RMSNorm(dtype=dtype)(k)
         h = jax.nn.dot_product_attention(q, k, v, is_causal=True)
         x += nn.DenseGeneral(width, axis=(-2, -1), dtype=dtype)(h)
 
-        h = layer_norm(dtype=dtype, name="mlp_norm")(x)
+        h = nn.LayerNorm(dtype=dtype)(x)
         return x + nn.Dense(width, dtype=dtype)(nn.gelu(nn.Dense(4 * width, dtype=dtype)(h)))
 
 
 class Transformer(nn.Module):
     size: Size
-    fast: bool
 
     @nn.compact
     def __call__(self, tokens: Array) -> Array:
@@ -92,8 +65,8 @@ class Transformer(nn.Module):
         x = nn.Embed(VOCABULARY, size.width, dtype=size.dtype)(tokens)
         x += nn.Embed(size.length, size.width, dtype=size.dtype)(jnp.arange(size.length))[None]
         for _ in range(size.layers):
-            x = Block(size, self.fast)(x)
-        x = (FastLayerNorm if self.fast else nn.LayerNorm)(dtype=size.dtype, name="final_norm")(x)
+            x = Block(size)(x)
+        x = nn.LayerNorm(dtype=size.dtype)(x)
         return nn.Dense(VOCABULARY, dtype=size.dtype)(x)
 
 
@@ -102,14 +75,17 @@ def batch_of(size: Size, step: int) -> np.ndarray:
     return TEXT[starts + np.arange(size.length + 1)].astype(np.int32)
 
 
-def prepare(size: Size, fast: bool) -> tuple[Callable[..., Any], Any]:
+def prepare(size: Size, fuse: bool) -> tuple[Callable[..., Any], Any]:
     """A training step, and the state before the first."""
-    model = Transformer(size, fast)
+    model = Transformer(size)
     optimizer = optax.adamw(optax.linear_schedule(0, 0.3 / size.width, 10))
 
     def loss_of(params: Any, tokens: Array) -> Array:
         logits = jnp.asarray(model.apply(params, tokens[:, :-1]), jnp.float32)
         return optax.softmax_cross_entropy_with_integer_labels(logits, tokens[:, 1:]).mean()
+
+    if fuse:
+        loss_of = jaxnorm.fuse(loss_of)  # The one line.
 
     @jax.jit
     def step(state: Any, tokens: Array) -> tuple[Any, Array]:
@@ -123,13 +99,13 @@ def prepare(size: Size, fast: bool) -> tuple[Callable[..., Any], Any]:
 
 
 def train(size: Size, steps: int | None, seconds: float) -> None:
-    runs = [prepare(size, fast) for fast in (False, True)]
+    runs = [prepare(size, fuse) for fuse in (False, True)]
     states = [state for _, state in runs]
     calls = jaxnorm.explain(runs[1][0], states[1], batch_of(size, 0))
     for step, state in runs:  # Compiles.
         jax.block_until_ready(step(state, batch_of(size, 0)))
 
-    print(f"{'step':>6} {'stock':>8} {'jaxnorm':>8}   loss: o stock, x jaxnorm, * both")
+    print(f"{'step':>6} {'stock':>8} {'fused':>8}   loss: o stock, x fused, * both")
     times: list[list[float]] = [[], []]
     losses: list[list[float]] = [[], []]
     progress, lines, begin = 0.0, 0, time.perf_counter()
@@ -146,18 +122,19 @@ def train(size: Size, steps: int | None, seconds: float) -> None:
             print_losses(done + 1, *map(statistics.mean, losses))
             losses, lines = [[], []], lines + 1
 
-    stock, fast = (1e3 * statistics.median(each) for each in times)
-    print(f"\nstep time: stock {stock:.2f} ms, jaxnorm {fast:.2f} ms ({stock / fast:.2f}x)")
-    print("\njaxnorm calls in one step:")
-    for row, count in collections.Counter(calls).items():
-        print(f"{count:4} x {row.op:26}{row.shape!s:22}{row.implementation} {row.reason}")
+    stock, fused = (1e3 * statistics.median(each) for each in times)
+    print(f"\nstep time: stock {stock:.2f} ms, fused {fused:.2f} ms ({stock / fused:.2f}x)")
+    print("\nwhat fuse found in one step:")
+    found = [(c.op, str(c.shape), c.implementation, c.reason or c.fused) for c in calls]
+    for (op, shape, implementation, remark), count in collections.Counter(found).items():
+        print(f"{count:4} x {op:26}{shape:22}{implementation:6}{remark}")
 
 
-def print_losses(step: int, stock: float, fast: float) -> None:
+def print_losses(step: int, stock: float, fused: float) -> None:
     marks = {round(8 * stock): "o"}
-    marks[round(8 * fast)] = "*" if round(8 * fast) in marks else "x"
+    marks[round(8 * fused)] = "*" if round(8 * fused) in marks else "x"
     curve = "".join(marks.get(column, " ") for column in range(max(marks) + 1))
-    print(f"{step:6} {stock:8.3f} {fast:8.3f}   |{curve}", flush=True)
+    print(f"{step:6} {stock:8.3f} {fused:8.3f}   |{curve}", flush=True)
 
 
 def main() -> None:

@@ -9,17 +9,18 @@ import pkgutil
 __path__ = pkgutil.extend_path(__path__, __name__)
 
 from ._accelerate import accelerate
-from ._native import export_checks
+from ._explain import explain
+from ._fuse.api import fuse
+from ._ops.add_norm.api import add_layer_norm, add_rms_norm
+from ._ops.channel_norm.api import batch_norm, group_norm, instance_norm
+from ._ops.cross_entropy.api import cross_entropy
+from ._ops.dropout.api import bias_act_dropout, dropout, dropout_add, dropout_mask
+from ._ops.moments.api import mean, std, var, var_mean
+from ._ops.norm.api import layer_norm, rms_norm
+from ._ops.softmax.api import log_softmax, softmax
 from ._serialization import register_containers as _register_containers
-from .add_norm import add_layer_norm, add_rms_norm
-from .channel_norm import batch_norm, group_norm, instance_norm
-from .cross_entropy import cross_entropy
-from .dropout import bias_act_dropout, dropout, dropout_add, dropout_mask
-from .explain import explain
-from .moments import mean, std, var, var_mean
-from .norm import layer_norm, rms_norm
+from .primitives.ffi.library import export_checks
 from .quantize import Quantize, Quantized
-from .softmax import log_softmax, softmax
 from .stats import Stats, update_running_stats
 
 _register_containers()
@@ -41,6 +42,7 @@ __all__ = [
     "dropout_mask",
     "explain",
     "export_checks",
+    "fuse",
     "group_norm",
     "instance_norm",
     "layer_norm",

@@ -1,5 +1,6 @@
 """`python -m jaxnorm`: describes the installation, then checks and times every function."""
 
+import itertools
 import platform
 import statistics
 import sys
@@ -10,55 +11,24 @@ from typing import Any
 
 import jax
 import jaxlib
-import numpy as np
 
 import jaxnorm
 
-from . import _native
+from . import _selfcheck
 from ._checks import CHECKS, Check
-
-_RESULT_BOUND, _GRADIENT_BOUND = 2e-6, 2e-5
-_CHECKED_SHAPE = (37, 1003)
+from .primitives.ffi import library
 
 
 def _describe() -> None:
     versions = f"jax {jax.__version__}, jaxlib {jaxlib.__version__}"
     print(f"jaxnorm {jaxnorm.__version__}, {versions}, Python {platform.python_version()}")
     print("devices:", ", ".join(f"{d.platform}:{d.id} ({d.device_kind})" for d in jax.devices()))
-    for name, library in _native.LIBRARIES.items():
-        if (module := library.module) is None:
-            print(f"{name} kernels: none, {library.problem}")
+    for name, loaded in library.LIBRARIES.items():
+        if (module := loaded.module) is None:
+            print(f"{name} kernels: none, {loaded.problem}{loaded.cure and ': '}{loaded.cure}")
         else:
             build = module.isa() if name == "cpu" else f"architectures {module.architectures}"
-            print(f"{name} kernels: {_native.why_no_kernels(name) or 'loaded'} ({build})")
-
-
-def _draw(check: Check, shape: tuple[int, int], seed: int = 0) -> list[np.ndarray]:
-    random = np.random.default_rng(seed)
-    return [random.standard_normal(shape[-rank:], np.float32) for rank in check.ranks]
-
-
-def _errors(check: Check) -> tuple[float, float]:
-    """Those of the result, and of the derivative in a random direction."""
-    args, direction = _draw(check, _CHECKED_SHAPE), _draw(check, _CHECKED_SHAPE, 1)
-
-    def textbook(step: float) -> np.ndarray:
-        return check.textbook(
-            *(a + step * d.astype(float) for a, d in zip(args, direction, strict=True))
-        )
-
-    got, pull_back = jax.vjp(check.function, *args)
-    want, slope = textbook(0), (textbook(1e-6) - textbook(-1e-6)) / 2e-6
-    cotangent = np.cos(want).astype(np.float32)
-    gradients = pull_back(cotangent)
-    got_slope = sum(
-        np.vdot(np.asarray(g, float), d) for g, d in zip(gradients, direction, strict=True)
-    )
-    terms = slope * cotangent
-    return (
-        np.abs(np.asarray(got) - want).max() / np.abs(want).max(),
-        abs(got_slope - terms.sum()) / (np.linalg.norm(terms) or 1),
-    )
+            print(f"{name} kernels: {library.why_no_kernels(name) or 'loaded'} ({build})")
 
 
 def _milliseconds(function: Callable[..., Any], args: list[Any]) -> float:
@@ -75,27 +45,48 @@ def _milliseconds(function: Callable[..., Any], args: list[Any]) -> float:
     return 1e3 * statistics.median(once() for _ in range(9))
 
 
+def _outcomes(checks: list[Check], where: str) -> list[_selfcheck.Outcome]:
+    implementation = "xla" if library.why_no_kernels(where) else "native"
+    outcomes: list[_selfcheck.Outcome] = []
+    for check in checks:
+        shapes = check.shapes.gpu if where in library.GPU_PLATFORMS else check.shapes.cpu
+        outcomes += _selfcheck.run(check, shapes, implementation)
+    return outcomes
+
+
+def _report(checks: list[Check], where: str, size: int) -> bool:
+    """Prints a function's line, and says whether it passed."""
+    outcomes, timed = _outcomes(checks, where), checks[0]
+    failures = [outcome for outcome in outcomes if not outcome.passed]
+    shape = (size // 2048, 2048) if len(timed.shapes.cpu[0]) == 2 else (size >> 18, 1024, 256)
+    args = jax.device_put(_selfcheck.draw_arguments(timed, shape))
+    route = ", ".join(sorted({r.implementation for r in jaxnorm.explain(timed.function, *args)}))
+    ours, xla = (
+        _milliseconds(partial(timed.function, implementation=i), args) for i in (None, "xla")
+    )
+    errors = f"{max(o.result for o in outcomes):7.2f}{max(o.gradient for o in outcomes):10.2f}"
+    verdict = "FAILED" if failures else "ok"
+    print(f"{timed.name:22}{route:9}{len(outcomes):5}{errors}  {verdict:6}{ours:7.2f}{xla:9.2f}")
+    for call in failures:
+        print(f"  {call.dtype} {call.shape}: error {call.result:.3g}, gradient {call.gradient:.3g}")
+    return not failures
+
+
 def main() -> int:
     _describe()
-    shape = (1024 if jax.default_backend() == "cpu" else 32768, 2048)
-    print(f"\nfloat32 against float64; wall time of forward + backward on {shape}\n")
-    print(f"{'function':22}{'runs on':9}{'error':>8}{'gradient':>10}{'':8}{'ms':>7}{'XLA ms':>9}")
-    failures = 0
-    for check in CHECKS:
-        args = jax.device_put(_draw(check, shape))
-        route = ", ".join(
-            sorted({row.implementation for row in jaxnorm.explain(check.function, *args)})
-        )
-        error, gradient_error = _errors(check)
-        passed = error <= _RESULT_BOUND and gradient_error <= _GRADIENT_BOUND
-        failures += not passed
-        ours, xla = (
-            _milliseconds(partial(check.function, implementation=i), args) for i in (None, "xla")
-        )
-        verdict = "ok" if passed else "FAILED"
-        accuracy = f"{error:8.1e}{gradient_error:10.1e}  {verdict:6}"
-        print(f"{check.name:22}{route:9}{accuracy}{ours:7.2f}{xla:9.2f}")
-    return 1 if failures else 0
+    where = library.platform_of(jax.devices()[0])
+    size = 2**21 if where == "cpu" else 2**26
+    print("\nThe worst errors of float32, bfloat16 and float16 calls, as shares of their bounds,")
+    print(f"and the wall time of forward + backward on {size:,} values of float32.\n")
+    print(f"{'function':22}{'runs on':9}calls{'error':>7}{'gradient':>10}{'ms':>15}{'XLA ms':>9}")
+    passed = True
+    for name, checks in itertools.groupby(CHECKS, lambda check: check.name):
+        try:
+            passed &= _report([*checks], where, size)
+        except jax.errors.JaxRuntimeError as error:
+            print(f"{name:22}FAILED: {error}")
+            passed = False
+    return 0 if passed else 1
 
 
 if __name__ == "__main__":

@@ -9,8 +9,8 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
-from . import _arguments as check
-from .reference.quantize import ROUNDINGS, QuantizeOptions
+from ._ops import arguments as check
+from ._ops.norm.quantization import ROUNDINGS, QuantizeOptions
 
 _RANGES = {
     jnp.dtype(jnp.int8): (-128.0, 127.0),
@@ -45,7 +45,9 @@ class Quantize:
     bounds: tuple[float, float] | None = None
 
     def __post_init__(self) -> None:
-        options_of(self)
+        options = options_of(self)
+        if self.bounds is not None:  # `jit` compares them, which it cannot do with an array.
+            object.__setattr__(self, "bounds", (options.lowest, options.highest))
 
 
 # The scale is the only leaf, so that a Quantize can be an argument of a jitted function.
@@ -70,17 +72,17 @@ def options_of(quantize: Quantize) -> QuantizeOptions:
     try:
         dtype = jnp.dtype(quantize.dtype)
         least, most = _RANGES[dtype]
-    except (KeyError, TypeError):
+    except (KeyError, TypeError, ValueError):
         raise TypeError(
             f"Quantize's dtype must be int8, float8_e4m3fn or float8_e5m2, not {quantize.dtype!r}"
         ) from None
     roundings = tuple(ROUNDINGS) if dtype == jnp.int8 else ("even",)
-    if quantize.rounding not in roundings:
+    if not isinstance(quantize.rounding, str) or quantize.rounding not in roundings:
         raise ValueError(
             f"rounding must be one of {roundings} for {dtype}, not {quantize.rounding!r}"
         )
 
-    bounds = (-most, most) if quantize.bounds is None else quantize.bounds
+    bounds = (-most, most) if quantize.bounds is None else check.unwrap(quantize.bounds)
     if np.shape(bounds) != (2,):
         raise ValueError(f"bounds must be a pair (lowest, highest), not {bounds!r}")
     lowest, highest = (check.number(f"bounds for {dtype}", bound, least, most) for bound in bounds)
@@ -92,7 +94,7 @@ def options_of(quantize: Quantize) -> QuantizeOptions:
 
 
 def scale_of(quantize: Quantize) -> Any:
-    scale: Any = quantize.scale
+    scale = check.unwrap(quantize.scale)
     if np.shape(scale) != ():
         raise ValueError(
             f"Quantize's scale must be a scalar or None, not of shape {np.shape(scale)}"

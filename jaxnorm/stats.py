@@ -2,14 +2,13 @@
 
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from . import _arguments as check
-from .reference.rows import arithmetic_type
+from ._ops import arguments as check
+from .primitives.axes import arithmetic_type, widen
 
 
 class Stats(NamedTuple):
@@ -34,9 +33,10 @@ def update_running_stats(
     unbiased: bool = False,
     implementation: check.Implementation = None,
 ) -> Stats:
-    """`momentum * running + (1 - momentum) * batch`, with `running`'s types and `size`.
+    """`momentum * running + (1 - momentum) * batch`, with `running`'s `size`.
 
-    An empty batch leaves `running` as it is.
+    The averages are float32, or float64 if `running` is: 16 bits would round small steps away. An
+    empty batch leaves their values as they are.
 
     Args:
         running: The averages so far, usually `(channels,)`.
@@ -56,16 +56,17 @@ def update_running_stats(
             raise TypeError(f"{name} must be a jaxnorm.Stats, not {type(stats).__name__}")
     if (running.mean is None) != (batch.mean is None):
         raise ValueError("running and batch must both have a mean, or both have none")
-    if check.flag("unbiased", unbiased) and batch.size is None:
+    unbiased = check.flag("unbiased", unbiased)
+    if unbiased and batch.size is None:
         raise ValueError("unbiased=True needs batch.size, which is None")
-    for name, scalar in (("momentum", momentum), ("batch.size", batch.size)):
-        if scalar is not None and np.shape(scalar):
-            raise ValueError(f"{name} must be a scalar, not of shape {np.shape(scalar)}")
-    if not isinstance(momentum, jax.core.Tracer):
-        momentum = check.number("momentum", momentum, 0, 1)
+    count = 1 if batch.size is None else check.unwrap(batch.size)
+    if np.shape(count):
+        raise ValueError(f"batch.size must be a scalar, not of shape {np.shape(count)}")
+    known, traced = check.scalar("momentum", momentum, 0, 1)
+    decay: Any = traced if known is None else known
 
     def update(name: str, old: Any, new: Any) -> Array:
-        old, new = check.floats(f"running.{name}", old), check.floats(f"batch.{name}", new)
+        old, new = widen(check.floats(f"running.{name}", old)), check.floats(f"batch.{name}", new)
         samples = new.ndim - old.ndim
         if samples < 0 or new.shape[samples:] != old.shape:
             raise ValueError(
@@ -74,11 +75,11 @@ def update_running_stats(
         if 0 in new.shape:
             return old
         real = max(map(arithmetic_type, (old.dtype, new.dtype)))
-        size = jnp.asarray(1 if batch.size is None else batch.size).astype(real)
+        size = jnp.asarray(count).astype(real)
         new = new.astype(real).mean(tuple(range(samples)))
         if unbiased and name == "var":
             new *= jnp.maximum(size, 1) / jnp.maximum(size - 1, 1)
-        kept, taken = (jnp.asarray(weight).astype(real) for weight in (momentum, 1 - momentum))
+        kept, taken = (jnp.asarray(weight).astype(real) for weight in (decay, 1 - decay))
         return jnp.where(size > 0, (kept * old.astype(real) + taken * new).astype(old.dtype), old)
 
     mean = None if running.mean is None else update("mean", running.mean, batch.mean)

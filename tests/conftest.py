@@ -1,3 +1,5 @@
+import contextlib
+import gc
 import os
 
 # Before JAX starts. Several workers share one GPU.
@@ -10,17 +12,32 @@ import pytest
 jax.config.update("jax_num_cpu_devices", 8)
 jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_numpy_dtype_promotion", "strict")
+gc.set_threshold(50_000, 20, 100)  # Tracing makes millions of objects, and few of them are cycles.
 
 pytest.register_assert_rewrite(
-    "harness", "oracle_norm", "oracle_dropout", "oracle_softmax", "oracle_channels"
+    "harness",
+    "oracle_norm",
+    "oracle_dropout",
+    "oracle_softmax",
+    "oracle_channels",
+    "oracle_moments",
+    "oracle_quantize",
 )
 
 from harness import BACKENDS, KERNEL_BACKENDS  # noqa: E402
+from quick_compiler import compiling_quickly  # noqa: E402
+from sampling import outside_the_sample  # noqa: E402
 
 
 def pytest_addoption(parser):
     parser.addoption("--huge", action="store_true", help="also run the tests on over 2**31 values")
-    parser.addoption("--driver", action="append", help="a command that runs kernels: see driver.py")
+    parser.addoption("--driver", action="append", help="runs the kernels: see support/driver.py")
+
+
+@pytest.hookimpl(tryfirst=True)  # Before -m selects.
+def pytest_collection_modifyitems(items):
+    for item in outside_the_sample(items):
+        item.add_marker("exhaustive")
 
 
 def pytest_report_header():
@@ -57,6 +74,24 @@ def cuda():
 @pytest.fixture
 def x64():
     with jax.enable_x64(True):
+        yield
+
+
+def _tests_rounding_of_plain_jax(item):
+    """LLVM's optimiser changes that rounding, so these tests compile as a user's programs do."""
+    if item.path.stem in ("test_extremes", "test_norm_edges"):
+        return True
+    if item.path.parent.name != "ops":
+        return False
+    if "backend" in item.fixturenames:
+        return item.callspec.params["backend"].name == "xla"
+    return not {"kernels", "cpu"} & set(item.fixturenames)
+
+
+@pytest.fixture(autouse=True)
+def _compiler(request):
+    optimizes = _tests_rounding_of_plain_jax(request.node)
+    with contextlib.nullcontext() if optimizes else compiling_quickly():
         yield
 
 

@@ -1,22 +1,24 @@
-# Turns the CUDA language on, from what cuda_setup.py found and left in `cuda_setup`.
+# Turns the CUDA language on, with the compiler that nvcc.py chooses.
 
-if(NOT DEFINED CMAKE_CUDA_COMPILER AND NOT DEFINED ENV{CUDACXX})
-  string(JSON nvcc GET "${cuda_setup}" nvcc)
-  if(NOT nvcc)
-    message(FATAL_ERROR "No nvcc was found. Install CUDA 12 or later, or set JAXNORM_CUDA=OFF.")
-  endif()
-  set(CMAKE_CUDA_COMPILER ${nvcc})
+if(DEFINED CMAKE_CUDA_COMPILER)
+  set(ENV{CUDACXX} ${CMAKE_CUDA_COMPILER})
 endif()
-
-# PyPI's toolkit keeps its libraries where nvcc does not look.
-string(JSON cuda_libraries GET "${cuda_setup}" libraries)
+if(DEFINED CMAKE_CUDA_HOST_COMPILER)
+  set(ENV{CUDAHOSTCXX} ${CMAKE_CUDA_HOST_COMPILER})
+endif()
+if(DEFINED CMAKE_CUDA_FLAGS)
+  set(ENV{CUDAFLAGS} "${CMAKE_CUDA_FLAGS}")
+endif()
+if(DEFINED CMAKE_CUDA_ARCHITECTURES)
+  set(ENV{CUDAARCHS} "${CMAKE_CUDA_ARCHITECTURES}")
+endif()
+ask(choice nvcc.py)
+string(JSON CMAKE_CUDA_COMPILER GET "${choice}" nvcc)
+string(JSON CMAKE_CUDA_ARCHITECTURES GET "${choice}" architectures)
+string(JSON cuda_libraries GET "${choice}" libraries)
 if(cuda_libraries)
-  string(APPEND CMAKE_CUDA_FLAGS " -L${cuda_libraries}")
+  set(CMAKE_CUDA_FLAGS "$ENV{CUDAFLAGS} -L${cuda_libraries}")
   link_directories(${cuda_libraries})
-endif()
-
-if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
-  string(JSON CMAKE_CUDA_ARCHITECTURES GET "${cuda_setup}" architectures)
 endif()
 
 set(CMAKE_CUDA_STANDARD 20)

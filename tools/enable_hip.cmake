@@ -1,7 +1,7 @@
 # Turns the HIP language on. CMake finds an installed ROCm by itself.
 
 if(NOT DEFINED CMAKE_HIP_ARCHITECTURES)
-  set(CMAKE_HIP_ARCHITECTURES gfx90a gfx942)
+  ask(CMAKE_HIP_ARCHITECTURES machine.py amd_architectures)
 endif()
 set(CMAKE_HIP_STANDARD 20)
 set(CMAKE_HIP_VISIBILITY_PRESET hidden)

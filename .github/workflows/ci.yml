@@ -15,13 +15,12 @@ jobs:
     timeout-minutes: 60
     steps:
       - uses: actions/checkout@v4
-      - uses: actions/setup-python@v5
-        id: newer
-        with:
-          python-version: "3.13"
-          update-environment: false
       - uses: mamba-org/setup-micromamba@v2
         with:
           init-shell: none
-      - run: ln -s "${{ steps.newer.outputs.python-path }}" /usr/local/bin/python3.13
+      # setup-python's interpreters are built for the runner's glibc, which is newer than Debian 12's.
+      - name: Install the Python for the newest jax
+        run: |
+          micromamba create --quiet --yes --prefix /opt/newer --channel conda-forge python=3.13
+          ln -s /opt/newer/bin/python3.13 /usr/local/bin/python3.13
       - run: .ci/run

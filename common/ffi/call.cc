@@ -107,11 +107,11 @@ Workspace Call::finish() {
   return workspace_;
 }
 
-Buffer Call::checked(const Entry* entry, uint32_t flat, Dtypes dtypes) const {
+Buffer Call::checked(const Entry* entry, uint32_t reduced_axes, Dtypes dtypes) const {
   if (!entry) return {};
   const Buffer buffer = typed(*entry, dtypes);
   for (size_t axis = 0; axis < shape_.size(); ++axis) {
-    if (entry->shape[axis] != (flat >> axis & 1 ? 1 : shape_[axis])) refuse_shape(*entry);
+    if (entry->shape[axis] != (reduced_axes >> axis & 1 ? 1 : shape_[axis])) refuse_shape(*entry);
   }
   return buffer;
 }

@@ -43,6 +43,12 @@ class Call {
     return *value;
   }
 
+  // For an attribute that older programs leave out.
+  template <typename T>
+  T attribute(std::string_view name, T otherwise) const {
+    return attributes_.contains(name) ? attribute<T>(name) : otherwise;
+  }
+
   // For enumerations that run from 0 to `last`.
   template <typename Enum>
   Enum choice(std::string_view name, Enum last) const {
@@ -75,8 +81,8 @@ class Call {
     const Entry* take(std::string_view name);
   };
 
-  // The shape must be the call's, but with size 1 on each axis whose bit is in `flat`.
-  Buffer checked(const Entry* entry, uint32_t flat, Dtypes dtypes) const;
+  // The shape must be the call's, but with size 1 on each axis whose bit is in `reduced_axes`.
+  Buffer checked(const Entry* entry, uint32_t reduced_axes, Dtypes dtypes) const;
   Buffer typed(const Entry& entry, Dtypes dtypes) const;
   [[noreturn]] void refuse_shape(const Entry& entry) const;
 

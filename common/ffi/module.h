@@ -10,13 +10,19 @@
 namespace jaxnorm {
 
 // XLA decodes a `Backend::Context` into the `Backend::Handle` that `Backend::run` takes last.
+// `Backend::initialize<Problem>()`, if there is one, runs before any of a program's kernels.
 template <typename Backend>
 class Module {
  public:
   static void define(nanobind::module_& module) {
     nanobind::dict handlers;
-    for_each_target([&]<typename Read>(const char* name, Read) {
-      handlers[name] = nanobind::capsule(reinterpret_cast<void*>(&handler<Read>));
+    for_each_target([&]<typename Read>(const std::string& name, Read) {
+      using Problem = typename Read::Problem;
+      nanobind::dict stages;
+      stages["execute"] = nanobind::capsule(reinterpret_cast<void*>(&handler<Read>));
+      if constexpr (requires { Backend::template initialize<Problem>(); })
+        stages["initialize"] = nanobind::capsule(reinterpret_cast<void*>(&initializer<Problem>));
+      handlers[name.c_str()] = stages;
     });
     module.attr("handlers") = handlers;
     module.attr("ffi_version") = nanobind::make_tuple(XLA_FFI_API_MAJOR, XLA_FFI_API_MINOR);
@@ -24,6 +30,22 @@ class Module {
   }
 
  private:
+  template <typename Problem>
+  static XLA_FFI_Error* initializer(XLA_FFI_CallFrame* frame) {
+    static const auto* bound =
+        xla::ffi::Ffi::BindInitialize()
+            .RemainingArgs()
+            .RemainingRets()
+            .Attrs()
+            .To(
+                [](xla::ffi::RemainingArgs, xla::ffi::RemainingRets, xla::ffi::Dictionary) {
+                  return error_of(Backend::template initialize<Problem>);
+                },
+                {xla::ffi::Traits::kCmdBufferCompatible})
+            .release();
+    return bound->Call(frame);
+  }
+
   template <typename Read>
   static XLA_FFI_Error* handler(XLA_FFI_CallFrame* frame) {
     // Never destroyed: XLA's threads can outlive static destructors.
@@ -40,11 +62,18 @@ class Module {
   template <typename Read>
   static xla::ffi::Error handle(typename Backend::Handle context, xla::ffi::RemainingArgs operands,
                                 xla::ffi::RemainingRets results, xla::ffi::Dictionary attributes) {
-    try {
+    return error_of([&] {
       typename Read::Kind call(operands, results, attributes);
       const auto problem = Read::read(call);
       Backend::run(problem, call.finish(), context);
       calls_.fetch_add(1, std::memory_order_relaxed);
+    });
+  }
+
+  template <typename Work>
+  static xla::ffi::Error error_of(Work work) {
+    try {
+      work();
       return xla::ffi::Error::Success();
     } catch (const std::invalid_argument& error) {
       return xla::ffi::Error::InvalidArgument(std::string("jaxnorm: ") + error.what());

@@ -9,7 +9,7 @@ using enum Extent;
 Affine read_affine(RowCall& call) {
   return {.scale = call.parameter("scale", call.floats()),
           .bias = call.parameter("bias", call.floats()),
-          .scale_offset = call.attribute<double>("scale_offset"),
+          .scale_offset = call.attribute<double>("scale_offset", 0),
           .activation = call.choice("activation", Activation::kGeluExact)};
 }
 

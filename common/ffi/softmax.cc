@@ -1,4 +1,7 @@
 // The signatures of softmax's and cross-entropy's targets.
+#include <algorithm>
+#include <limits>
+
 #include "common/ffi/targets.h"
 
 namespace jaxnorm {
@@ -6,11 +9,25 @@ namespace {
 
 using enum Extent;
 
+// The arithmetic's type must hold the cap and its reciprocal. A larger cap is as good as none.
+template <typename Real>
+double representable_cap(double cap) {
+  using Limits = std::numeric_limits<Real>;
+  const bool is_none = bits_as<int64_t>(cap) <= 0;  // XLA's threads take a subnormal for 0.
+  return is_none || cap > Limits::max() ? 0 : std::max<double>(cap, Limits::min());
+}
+
+double read_soft_cap(const RowCall& call) {
+  const double cap = call.attribute<double>("soft_cap");
+  return call.real() == Dtype::kFloat64 ? representable_cap<double>(cap)
+                                        : representable_cap<float>(cap);
+}
+
 Logits read_logits(RowCall& call) {
   return {.x = call.operand("x", kFull, call.floats()),
           .scale = call.row_parameter("scale", call.real()),
           .fixed_scale = call.attribute<double>("fixed_scale"),
-          .soft_cap = call.attribute<double>("soft_cap"),
+          .soft_cap = read_soft_cap(call),
           .bias = call.parameter("bias", call.floats()),
           .where = call.parameter("where", Dtype::kBool),
           .last_key = call.row_parameter("last_key", Dtype::kInt32)};
@@ -32,7 +49,7 @@ Classes read_classes(RowCall& call, SavedExpSums saved) {
   const Classes classes{.layout = call.layout(),
                         .logits = call.operand("logits", kFull, call.floats()),
                         .labels = call.operand("labels", kPerRow, Dtype::kInt32),
-                        .soft_cap = call.attribute<double>("soft_cap"),
+                        .soft_cap = read_soft_cap(call),
                         .smoothing = call.attribute<double>("smoothing"),
                         .ignore_index = call.attribute<int64_t>("ignore_index"),
                         .saved = saved};

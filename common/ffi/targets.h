@@ -1,4 +1,8 @@
-// The FFI targets. A released target never changes: a change takes the next version number.
+// The FFI targets, named jaxnorm_<operation>_<direction>_v<version>.
+//
+// A target only grows: a new operand is optional, and a new attribute has a default that means the
+// old behaviour. So one handler serves all of its versions. Python names the lowest that has a
+// call's options, which an older library then refuses where it would have ignored them.
 #pragma once
 
 #include "common/column_norm.h"
@@ -31,42 +35,47 @@ Kind kind_of_call(Problem (*read)(Kind&, Rest...));
 template <auto kRead, auto... kArguments>
 struct Reader {
   using Kind = decltype(kind_of_call(kRead));
+  using Problem = decltype(kRead(std::declval<Kind&>(), kArguments...));
 
-  static auto read(Kind& call) { return kRead(call, kArguments...); }
+  static Problem read(Kind& call) { return kRead(call, kArguments...); }
 };
 
 template <typename Visit>
 void for_each_target(Visit visit) {
-  visit("jaxnorm_layer_norm_forward_v1", Reader<read_norm_forward, true>{});
-  visit("jaxnorm_layer_norm_backward_v1", Reader<read_norm_backward, true>{});
-  visit("jaxnorm_rms_norm_forward_v1", Reader<read_norm_forward, false>{});
-  visit("jaxnorm_rms_norm_backward_v1", Reader<read_norm_backward, false>{});
-  visit("jaxnorm_add_layer_norm_forward_v1", Reader<read_add_norm_forward, true>{});
-  visit("jaxnorm_add_layer_norm_backward_v1", Reader<read_add_norm_backward, true>{});
-  visit("jaxnorm_add_rms_norm_forward_v1", Reader<read_add_norm_forward, false>{});
-  visit("jaxnorm_add_rms_norm_backward_v1", Reader<read_add_norm_backward, false>{});
-  visit("jaxnorm_dropout_forward_v1", Reader<read_dropout_forward>{});
-  visit("jaxnorm_dropout_backward_v1", Reader<read_dropout_backward, true>{});
-  visit("jaxnorm_softmax_forward_v1", Reader<read_softmax_forward, false>{});
-  visit("jaxnorm_softmax_backward_v1", Reader<read_softmax_backward, false>{});
-  visit("jaxnorm_log_softmax_forward_v1", Reader<read_softmax_forward, true>{});
-  visit("jaxnorm_log_softmax_backward_v1", Reader<read_softmax_backward, true>{});
-  visit("jaxnorm_cross_entropy_forward_v1", Reader<read_cross_entropy_forward>{});
-  visit("jaxnorm_cross_entropy_backward_v1", Reader<read_cross_entropy_backward>{});
+  const auto add = [&](const std::string& name, auto reader, int newest_version = 1) {
+    for (int version = 1; version <= newest_version; ++version)
+      visit("jaxnorm_" + name + "_v" + std::to_string(version), reader);
+  };
+  add("layer_norm_forward", Reader<read_norm_forward, true>{});
+  add("layer_norm_backward", Reader<read_norm_backward, true>{});
+  add("rms_norm_forward", Reader<read_norm_forward, false>{});
+  add("rms_norm_backward", Reader<read_norm_backward, false>{});
+  add("add_layer_norm_forward", Reader<read_add_norm_forward, true>{});
+  add("add_layer_norm_backward", Reader<read_add_norm_backward, true>{});
+  add("add_rms_norm_forward", Reader<read_add_norm_forward, false>{});
+  add("add_rms_norm_backward", Reader<read_add_norm_backward, false>{});
+  add("dropout_forward", Reader<read_dropout_forward>{});
+  add("dropout_backward", Reader<read_dropout_backward, true>{});
+  add("softmax_forward", Reader<read_softmax_forward, false>{});
+  add("softmax_backward", Reader<read_softmax_backward, false>{});
+  add("log_softmax_forward", Reader<read_softmax_forward, true>{});
+  add("log_softmax_backward", Reader<read_softmax_backward, true>{});
+  add("cross_entropy_forward", Reader<read_cross_entropy_forward>{});
+  add("cross_entropy_backward", Reader<read_cross_entropy_backward>{});
 
   using enum ColumnNorm;
-  visit("jaxnorm_group_norm_forward_v1", Reader<read_column_norm_forward, kGroups>{});
-  visit("jaxnorm_group_norm_backward_v1", Reader<read_column_norm_backward, kGroups>{});
-  visit("jaxnorm_standardize_forward_v1", Reader<read_column_norm_forward, kGiven>{});
-  visit("jaxnorm_standardize_backward_v1", Reader<read_column_norm_backward, kGiven>{});
-  visit("jaxnorm_inner_layer_norm_forward_v1", Reader<read_column_norm_forward, kInnerLayer>{});
-  visit("jaxnorm_inner_layer_norm_backward_v1", Reader<read_column_norm_backward, kInnerLayer>{});
-  visit("jaxnorm_inner_rms_norm_forward_v1", Reader<read_column_norm_forward, kInnerRms>{});
-  visit("jaxnorm_inner_rms_norm_backward_v1", Reader<read_column_norm_backward, kInnerRms>{});
-  visit("jaxnorm_inner_softmax_forward_v1", Reader<read_inner_softmax_forward, false>{});
-  visit("jaxnorm_inner_softmax_backward_v1", Reader<read_inner_softmax_backward, false>{});
-  visit("jaxnorm_inner_log_softmax_forward_v1", Reader<read_inner_softmax_forward, true>{});
-  visit("jaxnorm_inner_log_softmax_backward_v1", Reader<read_inner_softmax_backward, true>{});
+  add("group_norm_forward", Reader<read_column_norm_forward, kGroups>{});
+  add("group_norm_backward", Reader<read_column_norm_backward, kGroups>{});
+  add("standardize_forward", Reader<read_column_norm_forward, kGiven>{});
+  add("standardize_backward", Reader<read_column_norm_backward, kGiven>{});
+  add("inner_layer_norm_forward", Reader<read_column_norm_forward, kInnerLayer>{});
+  add("inner_layer_norm_backward", Reader<read_column_norm_backward, kInnerLayer>{});
+  add("inner_rms_norm_forward", Reader<read_column_norm_forward, kInnerRms>{});
+  add("inner_rms_norm_backward", Reader<read_column_norm_backward, kInnerRms>{});
+  add("inner_softmax_forward", Reader<read_inner_softmax_forward, false>{});
+  add("inner_softmax_backward", Reader<read_inner_softmax_backward, false>{});
+  add("inner_log_softmax_forward", Reader<read_inner_softmax_forward, true>{});
+  add("inner_log_softmax_backward", Reader<read_inner_softmax_backward, true>{});
 }
 
 }  // namespace jaxnorm

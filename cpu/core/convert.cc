@@ -23,7 +23,7 @@ JAXNORM_INLINE Bytes to_bytes(Words words) {
 }
 
 template <typename Format>
-struct Quantised {
+struct Quantized {
   JAXNORM_INLINE static Bytes narrow(Floats values) {
     return to_bytes(Format::template bits_of<Words>(values));
   }
@@ -120,11 +120,11 @@ void narrow(Dtype dtype, const float* source, int count, void* target) {
     case Dtype::kFloat16:
       return narrow_as<Float16>(source, count, target);
     case Dtype::kFloat8E4m3:
-      return narrow_as<Quantised<Float8E4m3Format>>(source, count, target);
+      return narrow_as<Quantized<Float8E4m3Format>>(source, count, target);
     case Dtype::kFloat8E5m2:
-      return narrow_as<Quantised<Float8E5m2Format>>(source, count, target);
+      return narrow_as<Quantized<Float8E5m2Format>>(source, count, target);
     default:
-      return narrow_as<Quantised<Int8Format>>(source, count, target);
+      return narrow_as<Quantized<Int8Format>>(source, count, target);
   }
 }
 
@@ -133,7 +133,7 @@ void narrow(Dtype dtype, const double* source, int count, void* target) {
   float run[kRun] = {};
   for (int first = 0; first < count; first += kRun) {
     const int size = lesser(kRun, count - first);
-    for (int i = 0; i < size; ++i) run[i] = source[first + i];
+    for (int i = 0; i < size; ++i) run[i] = sticky_float(source[first + i]);
     narrow(dtype, run, size, static_cast<char*>(target) + first * size_of(dtype));
   }
 }

@@ -61,10 +61,10 @@ JAXNORM_INLINE void for_vectors(int size, Body body) {
   for_vectors<Real>(0, size, body);
 }
 
-// Folds `body(place, state)` into several states, then joins them with `merge(a, b)`. That hides
-// the latency of additions, and keeps each chain of roundings short.
+// Accumulates `body(place, state)` in several states, then joins them with `merge(a, b)`. That
+// hides the latency of additions, and keeps each chain of roundings short.
 template <typename Real, typename State, typename Body, typename Merge>
-JAXNORM_INLINE State fold_vectors(int size, State start, Body body, Merge merge) {
+JAXNORM_INLINE State reduce_vectors(int size, State start, Body body, Merge merge) {
   constexpr int kStep = kLanes<Real>;
   State a = start, b = start, c = start, d = start;
   int index = 0;
@@ -84,7 +84,7 @@ template <typename Real, typename Term>
 JAXNORM_INLINE Real sum_of(int size, Term term) {
   const auto add = [&](auto at, Vector<Real>& sum) { sum += term(at); };
   return sum_lanes(
-      fold_vectors<Real>(size, Vector<Real>{}, add, [](auto a, auto b) { return a + b; }));
+      reduce_vectors<Real>(size, Vector<Real>{}, add, [](auto a, auto b) { return a + b; }));
 }
 
 // The largest of `least` and `term(place)`. NaN is ignored.
@@ -94,7 +94,7 @@ JAXNORM_INLINE Real max_of(int size, Real least, Term term) {
   const auto add = [&](auto at, Vector<Real>& most) {
     most = larger(most, at.inside(term(at), least));
   };
-  return fold_lanes(fold_vectors<Real>(size, splat(least), add, larger), larger);
+  return reduce_lanes(reduce_vectors<Real>(size, splat(least), add, larger), larger);
 }
 
 template <typename T>
@@ -107,7 +107,7 @@ struct Two {
 template <typename Real, typename Body>
 JAXNORM_INLINE Two<Real> sum_two(int size, Body body) {
   using Sums = Two<Vector<Real>>;
-  const Sums sums = fold_vectors<Real>(
+  const Sums sums = reduce_vectors<Real>(
       size, Sums{}, [&](auto at, Sums& s) { body(at, s.first, s.second); },
       [](Sums a, Sums b) { return Sums{a.first + b.first, a.second + b.second}; });
   return {sum_lanes(sums.first), sum_lanes(sums.second)};

@@ -59,7 +59,7 @@ JAXNORM_INLINE Vector<LaneInt<Real>> lane_numbers() {
 
 // Combines the lanes pairwise. `combine` takes vectors of any width, and scalars.
 template <typename V, typename Combine>
-JAXNORM_INLINE auto fold_lanes(V vector, Combine combine) {
+JAXNORM_INLINE auto reduce_lanes(V vector, Combine combine) {
   using T = std::remove_cvref_t<decltype(vector[0])>;
   constexpr int kCount = sizeof(V) / sizeof(T);
   if constexpr (kCount == 2) {
@@ -69,13 +69,13 @@ JAXNORM_INLINE auto fold_lanes(V vector, Combine combine) {
       typename VectorOf<T, kCount / 2>::type low, high;
     };
     const auto halves = bits_as<Halves>(vector);
-    return fold_lanes(combine(halves.low, halves.high), combine);
+    return reduce_lanes(combine(halves.low, halves.high), combine);
   }
 }
 
 template <typename V>
 JAXNORM_INLINE auto sum_lanes(V vector) {
-  return fold_lanes(vector, [](auto a, auto b) { return a + b; });
+  return reduce_lanes(vector, [](auto a, auto b) { return a + b; });
 }
 
 // Each narrow integer, in a lane of its own. GCC 12 converts between lane widths in pieces, so the
@@ -124,7 +124,7 @@ JAXNORM_INLINE void store_first(T* target, Vector<T> vector, int count) {
 
 // A store that bypasses the caches, which saves reading the line first. `target` is aligned.
 template <typename T>
-JAXNORM_INLINE void store_streaming(T* target, Vector<T> vector) {
+JAXNORM_INLINE void store_non_temporal(T* target, Vector<T> vector) {
 #if defined(__AVX512F__)
   _mm512_stream_si512(reinterpret_cast<__m512i*>(target), bits_as<__m512i>(vector));
 #elif defined(__AVX2__)
@@ -136,8 +136,8 @@ JAXNORM_INLINE void store_streaming(T* target, Vector<T> vector) {
 #endif
 }
 
-// Streaming stores are ordered by nothing else.
-JAXNORM_INLINE void finish_streaming() {
+// Non-temporal stores are ordered by nothing else.
+JAXNORM_INLINE void fence_non_temporal() {
 #ifdef __x86_64__
   _mm_sfence();
 #endif

@@ -1,5 +1,9 @@
 #include "cpu/core/threads.h"
 
+#ifdef __x86_64__
+#include <xmmintrin.h>
+#endif
+
 #include <algorithm>
 #include <atomic>
 #include <memory>
@@ -7,6 +11,25 @@
 
 namespace jaxnorm::cpu {
 namespace {
+
+// The register that controls this thread's floating point, and its bits that flush subnormals.
+#if defined(__x86_64__)
+constexpr uint64_t kFlushBits = 0x8040;
+uint64_t float_control() { return _mm_getcsr(); }
+void set_float_control(uint64_t bits) { _mm_setcsr(bits); }
+#elif defined(__aarch64__)
+constexpr uint64_t kFlushBits = 1 << 24;
+uint64_t float_control() {
+  uint64_t bits;
+  asm volatile("mrs %0, fpcr" : "=r"(bits));
+  return bits;
+}
+void set_float_control(uint64_t bits) { asm volatile("msr fpcr, %0" ::"r"(bits)); }
+#else  // XLA flushes on no other processor.
+constexpr uint64_t kFlushBits = 0;
+uint64_t float_control() { return 0; }
+void set_float_control(uint64_t) {}
+#endif
 
 // Each worker starts on its own run of neighbouring tasks, so that what one task prefetches is what
 // the same core needs next. It then helps with the other runs.
@@ -47,7 +70,14 @@ struct Loop {
 
 // The caller works too, and waits only for tasks that are running. So a pool whose threads are all
 // inside other calls cannot deadlock.
-void Threads::for_each(int64_t tasks, const std::function<void(int64_t)>& run) const {
+void Threads::for_each(int64_t tasks, const std::function<void(int64_t)>& task) const {
+  const std::function<void(int64_t)> unflushed = [&task](int64_t index) {
+    const uint64_t usual = float_control();
+    set_float_control(usual & ~kFlushBits);
+    task(index);
+    set_float_control(usual);
+  };
+  const auto& run = keeps_subnormals_ ? unflushed : task;
   if (tasks == 1) return run(0);
   const int64_t workers = std::max<int64_t>(1, std::min(count_, tasks));
   const auto loop = std::make_shared<Loop>(tasks, workers, run);

@@ -59,8 +59,8 @@ SlabPlan plan_slabs(const ColumnJob& job, int64_t max_parts) {
   const int64_t parts = whole ? 1 : std::max<int64_t>(1, wanted);
   plan.part_rows = ceil_div(plan.rows, parts);
   plan.parts = ceil_div(plan.rows, plan.part_rows);
-  plan.streaming = layout.elements() * size_of(job.arithmetic) >= kStreamingBytes;
-  std::ranges::copy(job.streams, plan.streams);
+  plan.non_temporal = layout.elements() * size_of(job.arithmetic) >= kNonTemporalBytes;
+  std::ranges::copy(job.inputs, plan.inputs);
   return plan;
 }
 
@@ -74,9 +74,9 @@ void run_column_job(const ColumnJob& job, RunSlabs run_slabs, const void* proble
   void* row_sums[kMaxSums] = {};
   const PartialSums sums =
       place_sums(layout.outer, layout.before, job.row_sums, slabs, workspace, row_sums);
-  SlabPlan plan = plan_slabs(
-      job, job.summarizes ? ChannelTable::parts_that_fit(layout, job.arithmetic, workspace)
-                          : layout.per_channel());
+  SlabPlan plan =
+      plan_slabs(job, job.reduces ? ChannelTable::parts_that_fit(layout, job.arithmetic, workspace)
+                                  : layout.per_channel());
   std::copy_n(row_sums, std::size(plan.row_sums), plan.row_sums);
 
   const auto run_round = [&](SlabPlan::Round round) {
@@ -87,11 +87,11 @@ void run_column_job(const ColumnJob& job, RunSlabs run_slabs, const void* proble
       run_slabs(problem, plan, task * task_units, std::min((task + 1) * task_units, units));
     });
   };
-  if (!job.summarizes || (plan.parts == 1 && plan.slab_channels % layout.members == 0)) {
+  if (!job.reduces || (plan.parts == 1 && plan.slab_channels % layout.members == 0)) {
     run_round(SlabPlan::kWhole);
   } else {
     plan.summaries = ChannelTable::in(workspace, layout, plan.parts, job.arithmetic);
-    run_round(SlabPlan::kSummarize);
+    run_round(SlabPlan::kReduce);
     run_round(SlabPlan::kMerge);
     if (job.applies || layout.members > 1) run_round(SlabPlan::kApply);
   }

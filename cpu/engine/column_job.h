@@ -18,8 +18,8 @@ inline constexpr int kSlabColumns = 1024;
 struct ColumnJob {
   const ColumnLayout& layout;
   Dtype arithmetic;
-  std::span<const Buffer> streams;  // Inputs of x's shape. Absent ones keep their places.
-  bool summarizes;
+  std::span<const Buffer> inputs;  // Inputs of x's shape. Absent ones keep their places.
+  bool reduces;
   bool applies;         // Whether anything is done with the summaries, besides storing them.
   bool by_row = false;  // Whether the operation must see each row apart.
   std::span<const Buffer> row_sums = {};
@@ -27,7 +27,7 @@ struct ColumnJob {
 
 struct SlabPlan {
   // A slab that holds whole groups does all in one round, while its values are in the caches.
-  enum Round { kWhole, kSummarize, kMerge, kApply };
+  enum Round { kWhole, kReduce, kMerge, kApply };
 
   ColumnLayout layout;
   Round round;
@@ -38,9 +38,9 @@ struct SlabPlan {
   int64_t rows;      // For planar slabs, tiles.
   int64_t part_rows;
   int64_t parts;
-  bool streaming;
+  bool non_temporal;
   ChannelTable summaries;
-  Buffer streams[3];
+  Buffer inputs[3];
   void* row_sums[2];  // (outer, slabs, before)
 };
 

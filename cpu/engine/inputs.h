@@ -27,11 +27,17 @@ class Window {
   }
 
   JAXNORM_INLINE const Real* repeat(Real value, int size) {
-    for (; repeated_ < size; ++repeated_) values()[repeated_] = value;
+    if (repeated_ < size) fill(value, size);
     return values();
   }
 
  private:
+  // Once for each walk, so it stays out of the row's code.
+  [[gnu::noinline]] void fill(Real value, int size) {
+    for_vectors<Real>(size, [&](auto at) { at.store(values(), splat(value)); });
+    repeated_ = size;
+  }
+
   JAXNORM_INLINE Real* values() { return scratch_.values; }
 
   const Buffer buffer_;

@@ -38,8 +38,8 @@ WalkPlan plan_walks(const RowJob& job, Workspace& workspace) {
   WalkPlan plan{};
   plan.layout = layout;
   plan.tiles = ceil_div<int64_t>(layout.width, kTileWidth);
-  plan.streaming = layout.rows() * layout.width * size_of(job.arithmetic) >= kStreamingBytes;
-  std::ranges::copy(job.streams, plan.streams);
+  plan.non_temporal = layout.rows() * layout.width * size_of(job.arithmetic) >= kNonTemporalBytes;
+  std::ranges::copy(job.inputs, plan.inputs);
 
   int64_t steps = ceil_div(kTaskElements, layout.width);
   if (std::ranges::any_of(job.sums, &Buffer::data)) {

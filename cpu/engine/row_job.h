@@ -15,10 +15,10 @@ namespace jaxnorm::cpu {
 struct RowJob {
   const RowLayout& layout;
   Dtype arithmetic;
-  std::span<const Buffer> streams;  // Inputs of x's shape.
-  std::span<const Buffer> sums;     // Column sums, as `walk.sums` numbers them.
-  int summaries;                    // How many times a row calls `walk.summarize`.
-  bool summary_fetches = false;     // Whether a summary prefetches, with `walk.after`.
+  std::span<const Buffer> inputs;  // Inputs of x's shape.
+  std::span<const Buffer> sums;    // Column sums, as `walk.sums` numbers them.
+  int summaries;                   // How many times a row calls `walk.reduce`.
+  bool summary_fetches = false;    // Whether a summary prefetches, with `walk.after`.
 };
 
 // What the tasks of one round have in common.
@@ -28,12 +28,12 @@ struct WalkPlan {
   int64_t parts;       // A group's rows are split into this many walks,
   int64_t part_steps;  // each this long.
   int64_t ahead;       // How far ahead inputs are fetched, in elements.
-  bool streaming;      // Whether results are too large to stay in the caches.
+  bool non_temporal;   // Whether results are too large to stay in the caches.
   // When a row's tiles are split among tasks, each round stores one more summary for every tile.
   bool split_rows;
   int known_summaries;
   SummaryTable summaries;
-  Buffer streams[kMaxStreams];
+  Buffer inputs[kMaxInputs];
   void* partial_sums[kMaxSums];  // Null where this round stores none.
 };
 

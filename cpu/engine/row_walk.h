@@ -5,7 +5,7 @@
 //   Columns<Real> scale(walk, parameter);
 //   Input<Real> x(buffer);
 //   while (walk.next_row()) {
-//     if (!walk.summarize(summary, [&](Tile tile) { return /* this tile's summary */; })) continue;
+//     if (!walk.reduce(summary, [&](Tile tile) { return /* this tile's summary */; })) continue;
 //     walk.for_tiles([&](Tile tile) { walk.write(result, tile, [&](auto at) { return ...; }); });
 //   }
 //
@@ -18,7 +18,7 @@
 namespace jaxnorm::cpu::JAXNORM_ISA {
 
 // kPeels (tile.h) is for operations whose long rows are often of odd width, as vocabularies are.
-template <typename Real, int kStreams, bool kPeels = false>
+template <typename Real, int kInputs, bool kPeels = false>
 class RowWalk {
  public:
   RowWalk(const WalkPlan& plan, const WalkTask& task, int64_t walk)
@@ -27,7 +27,7 @@ class RowWalk {
         walk_(walk),
         group_(walk / plan.parts),
         ahead_(plan.ahead),
-        writer_(plan.streaming) {
+        writer_(plan.non_temporal) {
     const RowLayout& layout = plan.layout;
     const int64_t first_step = walk % plan.parts * plan.part_steps;
     step_ = first_step - 1;
@@ -59,10 +59,11 @@ class RowWalk {
     for (int64_t index = task_.first_tile; index < task_.end_tile; ++index) body(tile(index));
   }
 
-  // Merges `of_tile(tile)` over the row. False means that the row is to be left for now: a later
-  // round comes back to it with the summary. kIndex numbers an operation's summaries.
+  // Merges `of_tile(tile)` over the row. Returns false if this round only stores its tiles'
+  // summaries: the caller then skips the row, and a later round gets the merged one. kIndex numbers
+  // an operation's summaries.
   template <int kIndex = 0, typename Summary, typename OfTile>
-  JAXNORM_INLINE bool summarize(Summary& summary, OfTile of_tile) const {
+  JAXNORM_INLINE bool reduce(Summary& summary, OfTile of_tile) const {
     static_assert(kIndex < kMaxSummaries && sizeof(Summary) <= kMaxSummarySize * sizeof(Real));
     const auto stored = [&](int64_t index) -> Summary& {
       return plan_.summaries.of_tile<Summary>(row_, index * kMaxSummaries + kIndex);
@@ -122,15 +123,15 @@ class RowWalk {
     return fits && !plan_.split_rows ? static_cast<Real*>(thread_row_memory()) : nullptr;
   }
 
-  // For a summary whose arithmetic would leave memory idle: what is read after this tile.
-  JAXNORM_INLINE Lookahead<kStreams> after(Tile tile) const {
-    return plan_.tiles > 1 ? Lookahead<kStreams>(plan_.streams, tile.offset + kTileWidth)
+  // The inputs that follow this tile. A reduction that is bound by arithmetic can prefetch them.
+  JAXNORM_INLINE Lookahead<kInputs> after(Tile tile) const {
+    return plan_.tiles > 1 ? Lookahead<kInputs>(plan_.inputs, tile.offset + kTileWidth)
                            : next_row_of(tile);
   }
 
  private:
-  JAXNORM_INLINE Lookahead<kStreams> next_row_of(Tile tile) const {
-    return {plan_.streams, tile.offset + ahead_};
+  JAXNORM_INLINE Lookahead<kInputs> next_row_of(Tile tile) const {
+    return {plan_.inputs, tile.offset + ahead_};
   }
 
   JAXNORM_INLINE Tile tile(int64_t index) const {
@@ -150,7 +151,7 @@ class RowWalk {
   TileWriter<Real, kPeels> writer_;
 };
 
-// Flattened: an operation's lambdas must all melt into its loops.
+// `flatten` inlines an operation's lambdas into its loops.
 template <auto kWalkRows, typename Problem>
 __attribute__((flatten)) void run_task(const void* problem, const WalkPlan& plan,
                                        const WalkTask& task) {
@@ -160,7 +161,7 @@ __attribute__((flatten)) void run_task(const void* problem, const WalkPlan& plan
       kWalkRows(walk, *static_cast<const Problem*>(problem));
     }
   }(kWalkRows);
-  finish_streaming();
+  fence_non_temporal();
 }
 
 // An operation is a function of a walk and the problem, for each of the two arithmetic types.

@@ -2,9 +2,9 @@
 //
 // An operation sets a few numbers for each channel, and sweeps over the slab's tiles with them:
 //
-//   const bool known = slab.summarize(problem, summaries, [&] {
+//   const bool known = slab.reduce(problem, summaries, [&] {
 //     slab.sweep<kAdd>(numbers, [&](auto& run) { /* run.add(at, first, second) */ });
-//     summaries[c] = /* from slab.pooled(c) */;
+//     summaries[c] = /* from slab.reduced(c) */;
 //   });
 //   if (known) slab.sweep(numbers, [&](auto& run) { run.write(result, ...); });
 //
@@ -17,8 +17,8 @@
 
 namespace jaxnorm::cpu::JAXNORM_ISA {
 
-// How a sweep pools each channel's two terms.
-enum Pooling { kNothing, kAdd, kMaximum };
+// How a sweep reduces each channel's two terms.
+enum Reduction { kNothing, kAdd, kMaximum };
 
 // Merges pairwise, which keeps each chain of roundings short.
 template <typename Summary>
@@ -35,7 +35,7 @@ union PerChannel {  // Left uninitialised.
   T of[kSlabColumns];
 };
 
-template <typename Real, int kStreams>
+template <typename Real, int kInputs>
 class Slab {
   static constexpr int kMaxNumbers = 6;
   // A planar channel's numbers and terms repeat with this period, which keeps a tile's chains of
@@ -51,7 +51,7 @@ class Slab {
     Tile tile;
     int64_t row;  // Along `before`, if the job is `by_row`.
     int mask;
-    Lookahead<kStreams> soon;
+    Lookahead<kInputs> soon;
 
     JAXNORM_INLINE Vector<Real> number(int index, auto at) const {
       return column(at)(slab.numbers_[index]);
@@ -73,7 +73,7 @@ class Slab {
 
     JAXNORM_INLINE void write(const Buffer& result, auto value) const {
       slab.writer_.write(result, tile,
-                         Lookahead<kStreams>(slab.plan_.streams, tile.offset + slab.ahead_), value);
+                         Lookahead<kInputs>(slab.plan_.inputs, tile.offset + slab.ahead_), value);
     }
 
    private:
@@ -91,7 +91,7 @@ class Slab {
         start_(outer_ * layout_.before * layout_.row_length() + first_channel_ * layout_.after),
         first_row_(part_ * plan.part_rows),
         end_row_(lesser(first_row_ + plan.part_rows, plan.rows)),
-        writer_(plan.streaming) {
+        writer_(plan.non_temporal) {
     // What has just been summarised is in the caches, so the next slab is fetched in its place.
     const bool next_is_outer = slab_ + 1 == plan.slabs;
     const int64_t to_next = next_is_outer
@@ -121,7 +121,7 @@ class Slab {
   }
 
   // Calls `body(run)` for each tile. `numbers(c)` gives an array of the numbers of channel c.
-  template <Pooling kPooling = kNothing, typename Numbers, typename Body>
+  template <Reduction kReduction = kNothing, typename Numbers, typename Body>
   JAXNORM_INLINE void sweep(Numbers numbers, Body body) {
     const int64_t after = layout_.after, row_length = layout_.row_length();
     const int64_t tiles = ceil_div<int64_t>(after, kTileWidth);
@@ -133,20 +133,20 @@ class Slab {
         for_places([&](int place) {
           for (size_t k = 0; k < own.size(); ++k) numbers_[k][place] = own[k];
         });
-        if (kPooling != kNothing) pooled_[c] = {kPooling == kAdd ? 0 : kLowest<Real>, 0};
+        if (kReduction != kNothing) reduced_[c] = {kReduction == kAdd ? 0 : kLowest<Real>, 0};
       });
       const int padded = round_up(columns, kLanes<Real>);
       for (int place = columns; place < padded; ++place) {
         for (auto& list : numbers_) list[place] = 0;
       }
       const int64_t batch =
-          kPooling == kAdd
+          kReduction == kAdd
               ? ceil_div<int64_t>(kLongestChain,
                                   plan_.planar ? ceil_div<int64_t>(after, kPlanarColumns) : 1)
               : plan_.part_rows;
       for (int64_t first = first_row_; first < end_row_; first += batch) {
-        for (int place = 0; kPooling != kNothing && place < padded; ++place) {
-          terms_[0][place] = kPooling == kAdd ? 0 : kLowest<Real>;
+        for (int place = 0; kReduction != kNothing && place < padded; ++place) {
+          terms_[0][place] = kReduction == kAdd ? 0 : kLowest<Real>;
           terms_[1][place] = 0;
         }
         for (int64_t row = first; row < lesser(first + batch, end_row_); ++row) {
@@ -166,15 +166,15 @@ class Slab {
                    tile,
                    row,
                    plan_.planar ? kPlanarColumns - 1 : -1,
-                   {plan_.streams, tile.offset + near_}});
+                   {plan_.inputs, tile.offset + near_}});
         }
-        if (kPooling != kNothing) pool<kPooling>(turn);
+        if (kReduction != kNothing) reduce_terms<kReduction>(turn);
       }
     }
   }
 
-  Two<Real> pooled(int c) {
-    return {static_cast<Real>(pooled_[c].first), static_cast<Real>(pooled_[c].second)};
+  Two<Real> reduced(int c) {
+    return {static_cast<Real>(reduced_[c].first), static_cast<Real>(reduced_[c].second)};
   }
 
   // Stores this slab's part of a sum along a row, if that sum is wanted.
@@ -184,10 +184,10 @@ class Slab {
   }
 
   // Fills `summaries` with that of each channel's group. `of_part()` fills it with each channel's
-  // own, in this part. False means that the slab is to be left for now.
+  // own, in this part. Returns false if this round only stores those: the operation then ends.
   template <typename Problem, typename Summary, typename OfPart>
-  JAXNORM_INLINE bool summarize(const Problem& problem, PerChannel<Summary>& summaries,
-                                OfPart of_part) {
+  JAXNORM_INLINE bool reduce(const Problem& problem, PerChannel<Summary>& summaries,
+                             OfPart of_part) {
     static_assert(sizeof(Summary) <= kChannelSummarySize * sizeof(Real));
     const ChannelTable& table = plan_.summaries;
     const int64_t members = layout_.members, first = outer_ * layout_.channels() + first_channel_;
@@ -204,13 +204,13 @@ class Slab {
     if (plan_.round != SlabPlan::kApply) {
       of_part();
       for (int c = 0; c < channels_; ++c) {
-        if (plan_.round == SlabPlan::kSummarize) {
+        if (plan_.round == SlabPlan::kReduce) {
           table.parts_of<Summary>(first + c)[part_] = summaries[c];
         } else {
           summaries[c] = close_channel(problem, outer_, channel(c), summaries[c], true);
         }
       }
-      if (plan_.round == SlabPlan::kSummarize) return false;
+      if (plan_.round == SlabPlan::kReduce) return false;
     }
     const Summary* closed =
         plan_.round == SlabPlan::kApply ? table.merged<Summary>() + first : summaries.of;
@@ -255,16 +255,16 @@ class Slab {
     }
   }
 
-  template <Pooling kPooling>
-  JAXNORM_INLINE void pool(int turn) {
+  template <Reduction kReduction>
+  JAXNORM_INLINE void reduce_terms(int turn) {
     for_columns(turn, [&](int c, auto for_places) {
-      Two<double> total = pooled_[c];
+      Two<double> total = reduced_[c];
       for_places([&](int place) {
-        total.first = kPooling == kAdd ? total.first + terms_[0][place]
-                                       : greater<double>(total.first, terms_[0][place]);
+        total.first = kReduction == kAdd ? total.first + terms_[0][place]
+                                         : greater<double>(total.first, terms_[0][place]);
         total.second += terms_[1][place];
       });
-      pooled_[c] = total;
+      reduced_[c] = total;
     });
   }
 
@@ -283,11 +283,11 @@ class Slab {
   // The lists are a little apart, so that one place of each does not fall in one cache set.
   alignas(64) Real numbers_[kMaxNumbers][kSlabColumns + 32];
   alignas(64) Real terms_[2][kSlabColumns + 32];
-  PerChannel<Two<double>> pooled_;
+  PerChannel<Two<double>> reduced_;
   TileWriter<Real, false> writer_;
 };
 
-// Flattened: an operation's lambdas must all melt into its loops.
+// `flatten` inlines an operation's lambdas into its loops.
 template <auto kWorkOn, typename Problem>
 __attribute__((flatten)) void run_slabs(const void* problem, const SlabPlan& plan, int64_t first,
                                         int64_t end) {
@@ -297,7 +297,7 @@ __attribute__((flatten)) void run_slabs(const void* problem, const SlabPlan& pla
       kWorkOn(slab, *static_cast<const Problem*>(problem));
     }
   }(kWorkOn);
-  finish_streaming();
+  fence_non_temporal();
 }
 
 // An operation is a function of a slab and the problem, for each of the two arithmetic types.

@@ -22,27 +22,27 @@ struct Scratch {
 
 // Inputs that will be needed soon. Addresses, not pointers: they may lie beyond the arrays' ends,
 // and a prefetch never faults.
-template <int kStreams>
+template <int kInputs>
 class Lookahead {
  public:
-  JAXNORM_INLINE Lookahead(const Buffer* streams, int64_t offset) {
-    for (int s = 0; s < kStreams; ++s) {
-      const Buffer& stream = streams[s] ? streams[s] : streams[0];
-      element_bytes_[s] = size_of(stream.dtype);
-      start_[s] = reinterpret_cast<uintptr_t>(stream.data) + offset * element_bytes_[s];
+  JAXNORM_INLINE Lookahead(const Buffer* inputs, int64_t offset) {
+    for (int s = 0; s < kInputs; ++s) {
+      const Buffer& input = inputs[s] ? inputs[s] : inputs[0];
+      element_bytes_[s] = size_of(input.dtype);
+      start_[s] = reinterpret_cast<uintptr_t>(input.data) + offset * element_bytes_[s];
     }
   }
 
   JAXNORM_INLINE void fetch(int index) const {
-    for (int s = 0; s < kStreams; ++s) {
+    for (int s = 0; s < kInputs; ++s) {
       __builtin_prefetch(reinterpret_cast<const void*>(start_[s] + index * element_bytes_[s]), 0,
                          2);
     }
   }
 
  private:
-  uintptr_t start_[kStreams];
-  uintptr_t element_bytes_[kStreams];
+  uintptr_t start_[kInputs];
+  uintptr_t element_bytes_[kInputs];
 };
 
 // With kPeels, large results bypass the caches also where tiles do not start at a cache line. That
@@ -52,37 +52,37 @@ class TileWriter {
   static constexpr int kLine = 64 / sizeof(Real);
 
  public:
-  explicit TileWriter(bool streaming) : streaming_(streaming) {}
+  explicit TileWriter(bool non_temporal) : non_temporal_(non_temporal) {}
 
   // Takes `value(place)` over the tile, and stores it if the result is wanted.
-  template <int kStreams, typename Value>
-  JAXNORM_INLINE void write(const Buffer& result, Tile tile, Lookahead<kStreams> lookahead,
+  template <int kInputs, typename Value>
+  JAXNORM_INLINE void write(const Buffer& result, Tile tile, Lookahead<kInputs> lookahead,
                             Value value) {
     const bool in_place = result && size_of(result.dtype) == sizeof(Real);
     Real* const target = in_place ? result.as<Real>() + tile.offset : converted_.values;
-    const auto write_run = [&](int begin, int end, bool streaming) {
+    const auto write_run = [&](int begin, int end, bool non_temporal) {
       for_vectors<Real>(begin, end, [&](auto at) {
         lookahead.fetch(at.index);
         const Vector<Real> vector = value(at);
-        if (at.kWhole && streaming) return store_streaming(target + at.index, vector);
+        if (at.kWhole && non_temporal) return store_non_temporal(target + at.index, vector);
         at.store(target, vector);
       });
     };
     // Whole cache lines only: one that also took an ordinary store would be written twice.
     const uintptr_t address = reinterpret_cast<uintptr_t>(target);
-    const bool streams = in_place && streaming_;
+    const bool bypasses = in_place && non_temporal_;
     const bool whole_lines = (address | tile.size * sizeof(Real)) % 64 == 0;
     if constexpr (kPeels) {
       const int head = -address / sizeof(Real) % kLine;
-      const bool peels = streams && (whole_lines || tile.size >= 32 * kLine);
+      const bool peels = bypasses && (whole_lines || tile.size >= 32 * kLine);
       const int last_line_end = tile.size - (tile.size - head) % kLine;
       for (int begin = 0, end; begin < tile.size; begin = end) {
-        const bool streaming = peels && begin == head;
-        end = streaming ? last_line_end : peels && begin < head ? head : tile.size;
-        write_run(begin, end, streaming);
+        const bool non_temporal = peels && begin == head;
+        end = non_temporal ? last_line_end : peels && begin < head ? head : tile.size;
+        write_run(begin, end, non_temporal);
       }
     } else {
-      write_run(0, tile.size, streams && whole_lines);
+      write_run(0, tile.size, bypasses && whole_lines);
     }
     if (result && !in_place) {
       narrow(result.dtype, target, tile.size,
@@ -91,7 +91,7 @@ class TileWriter {
   }
 
  private:
-  const bool streaming_;
+  const bool non_temporal_;
   Scratch<Real> converted_;
 };
 

@@ -31,15 +31,16 @@ void walk_rows(RowWalk<Real, 4>& walk, const AddNormBackward& fused) {
 template <>
 void run<JAXNORM_ISA::kIsa>(const AddNormBackward& fused, Workspace workspace,
                             const Threads& threads) {
-  const Buffer streams[] = {fused.norm.x, fused.norm.dy, fused.add.dtotal, fused.add.branch.x};
+  const Buffer inputs[] = {fused.norm.x, fused.norm.dy, fused.add.dtotal, fused.add.branch.x};
   const auto sums = fused.sums();
   const RowJob job{.layout = fused.norm.layout,
                    .arithmetic = arithmetic_type(fused.norm.x.dtype),
-                   .streams = streams,
+                   .inputs = inputs,
                    .sums = sums,
                    .summaries = fused.reaches_total() ? 1 : 0};
   using namespace JAXNORM_ISA;
-  run_rows<walk_rows<float>, walk_rows<double>>(fused, job, workspace, threads);
+  run_rows<walk_rows<float>, walk_rows<double>>(fused, job, workspace,
+                                                threads.keeping_subnormals());
 }
 
 }  // namespace jaxnorm::cpu

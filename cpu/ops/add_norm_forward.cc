@@ -11,7 +11,7 @@ template <typename Real>
 void walk_rows(RowWalk<Real, 2>& walk, const AddNormForward& fused) {
   Total<Real, false> total(walk, fused.add);
   Derived<Real> rounded;
-  normalise<Real>(walk, fused.norm, [&](Tile tile) {
+  normalize<Real>(walk, fused.norm, [&](Tile tile) {
     return rounded(tile, [&](Real* values) {
       total.write(walk, tile, [=](auto at, Vector<Real> vector) { at.store(values, vector); });
       round_to(fused.add.residual.dtype, values, tile.size);
@@ -25,14 +25,15 @@ void walk_rows(RowWalk<Real, 2>& walk, const AddNormForward& fused) {
 template <>
 void run<JAXNORM_ISA::kIsa>(const AddNormForward& fused, Workspace workspace,
                             const Threads& threads) {
-  const Buffer streams[] = {fused.add.branch.x, fused.add.residual};
+  const Buffer inputs[] = {fused.add.branch.x, fused.add.residual};
   const RowJob job{.layout = fused.norm.layout,
                    .arithmetic = arithmetic_type(fused.norm.x.dtype),
-                   .streams = streams,
+                   .inputs = inputs,
                    .sums = {},
                    .summaries = fused.norm.summaries()};
   using namespace JAXNORM_ISA;
-  run_rows<walk_rows<float>, walk_rows<double>>(fused, job, workspace, threads);
+  run_rows<walk_rows<float>, walk_rows<double>>(fused, job, workspace,
+                                                threads.keeping_subnormals());
 }
 
 }  // namespace jaxnorm::cpu

@@ -1,5 +1,5 @@
-// gate * dropout(activation(x + bias)), forward and backward: dropout's whole work, and the load
-// and the emit of the fused residual norms.
+// gate * dropout(activation(x + bias)), forward and backward: dropout's whole work, and the loader
+// and the emitter of the residual norms.
 #pragma once
 
 #include "cpu/core/math.h"
@@ -42,7 +42,7 @@ class Total {
       : add_(add), in_(walk, add.branch), residual_(add.residual) {}
 
   // Writes the tile's total if it is wanted, and shows each vector to `also(place, vector)`.
-  void write(auto& walk, Tile tile, auto also) {
+  void write(auto& walk, const Tile& tile, auto also) {
     const Real *x = in_.x(tile), *bias = in_.bias(tile), *gate = in_.gate(tile),
                *residual = residual_(tile);
     const auto drop = in_.mask(walk, tile);

@@ -8,8 +8,8 @@ namespace jaxnorm::cpu {
 namespace JAXNORM_ISA {
 namespace {
 
-// The numbers of a channel.
-enum { kMean, kRstd, kScale, kBias, kSlope, kShift };
+// The numbers of a channel. x - mean may overflow, so it is halved, and its factors are doubled.
+enum { kHalfMean, kRstd, kTwiceScale, kBias, kTwiceSlope, kShift };
 
 template <typename Real>
 void work_on(Slab<Real, 3>& slab, const ColumnNormBackward& norm) {
@@ -20,27 +20,29 @@ void work_on(Slab<Real, 3>& slab, const ColumnNormBackward& norm) {
   Scratch<Real> pulled_back;
   PerChannel<Sums> sums;
   const Real per_value = 1 / static_cast<Real>(in.layout.per_channel() * in.layout.members);
-  const auto line_of = [&](int c) {
-    return ChannelLine<Real>(in, {in, outer, slab.channel(c), slab.group(c)});
+  const auto channel_at = [&](int c) {
+    return ChannelCoefficients<Real>(in, {in, outer, slab.channel(c), slab.group(c)});
   };
 
   // One sweep takes the channels' sums, or writes the gradients, or with given statistics both.
-  const auto sweep = [&]<Pooling kPooling>(bool writes) {
+  const auto sweep = [&]<Reduction kReduction>(bool writes) {
     const auto numbers = [&](int c) {
-      const ChannelLine<Real> line = line_of(c);
-      const auto dx = norm.line_of(outer, slab.group(c), line,
-                                   kPooling == kAdd || in.is_given() ? Sums{} : sums[c], per_value);
-      return std::array{line.mean, line.rstd, line.scale, line.bias, dx.slope, dx.shift};
+      const ChannelCoefficients<Real> channel = channel_at(c);
+      const auto dx = norm.gradient_coefficients(
+          outer, slab.group(c), channel, kReduction == kAdd || in.is_given() ? Sums{} : sums[c],
+          per_value);
+      return std::array{channel.mean / 2, channel.rstd, 2 * channel.scale,
+                        channel.bias,     2 * dx.slope, dx.shift};
     };
-    slab.template sweep<kPooling>(numbers, [&](auto run) {
+    slab.template sweep<kReduction>(numbers, [&](auto run) {
       const int size = run.tile.size;
       const Real *x = input(run.tile), *dz = cotangent(run.tile);
       const Real row_scale = in.is_inner() ? in.factor_at<Real>(outer, run.row) : 1;
-      const auto centred = [=](auto at) {
-        return (at(x) - run.number(kMean, at)) * run.number(kRstd, at);
+      const auto half_centered = [=](auto at) {
+        return (at(x) * Real{0.5} - run.number(kHalfMean, at)) * run.number(kRstd, at);
       };
       const auto affine = [=](auto at) {
-        return centred(at) * run.number(kScale, at) + run.number(kBias, at);
+        return half_centered(at) * run.number(kTwiceScale, at) + run.number(kBias, at);
       };
       if (in.activation != Activation::kNone) {
         const Real row_bias = in.is_inner() ? in.bias.at<Real>(outer, run.row) : 0;
@@ -53,10 +55,10 @@ void work_on(Slab<Real, 3>& slab, const ColumnNormBackward& norm) {
         });
         dz = pulled_back.values;
       }
-      if (kPooling == kAdd) {
+      if (kReduction == kAdd) {
         for_vectors<Real>(size, [=](auto at) {
           const Vector<Real> g = at(dz) * row_scale;
-          run.add(at, g, g * at.inside(centred(at)));
+          run.add(at, g, g * at.inside(half_centered(at)));
         });
       }
       if (!writes) return;
@@ -70,10 +72,13 @@ void work_on(Slab<Real, 3>& slab, const ColumnNormBackward& norm) {
         slab.store_row_sum(1, run.row, both.second);
       }
       if (!norm.dx) return;
+      const auto direct = [=, half = row_scale / 2](auto at, Vector<Real> rest) {
+        return at(dz) * half * run.number(kTwiceScale, at) * run.number(kRstd, at) + rest;
+      };
+      if (!norm.dx_depends_on_x())
+        return run.write(norm.dx, [=](auto at) { return direct(at, run.number(kShift, at)); });
       run.write(norm.dx, [=](auto at) {
-        const Vector<Real> g = at(dz) * row_scale * run.number(kScale, at);
-        return g * run.number(kRstd, at) +
-               (centred(at) * run.number(kSlope, at) + run.number(kShift, at));
+        return direct(at, half_centered(at) * run.number(kTwiceSlope, at) + run.number(kShift, at));
       });
     });
   };
@@ -81,11 +86,11 @@ void work_on(Slab<Real, 3>& slab, const ColumnNormBackward& norm) {
   const auto of_part = [&] {
     sweep.template operator()<kAdd>(in.is_given());
     for (int c = 0; c < slab.channels(); ++c) {
-      const Two<Real> pooled = slab.pooled(c);
-      sums[c] = {pooled.first, pooled.second + line_of(c).shift * pooled.first};
+      const Two<Real> reduced = slab.reduced(c);
+      sums[c] = {reduced.first, 2 * reduced.second + channel_at(c).shift * reduced.first};
     }
   };
-  if (norm.summarizes() && !(slab.summarize(norm, sums, of_part) && norm.applies())) return;
+  if (norm.reduces() && !(slab.reduce(norm, sums, of_part) && norm.applies())) return;
   sweep.template operator()<kNothing>(true);
 }
 
@@ -96,16 +101,16 @@ template <>
 void run<JAXNORM_ISA::kIsa>(const ColumnNormBackward& norm, Workspace workspace,
                             const Threads& threads) {
   using namespace JAXNORM_ISA;
-  const Buffer streams[] = {norm.in.x, norm.dy, norm.in.shortcut};
+  const Buffer inputs[] = {norm.in.x, norm.dy, norm.in.shortcut};
   const Buffer row_sums[] = {norm.dscale, norm.dbias};
   const ColumnJob job{.layout = norm.in.layout,
                       .arithmetic = arithmetic_type(norm.in.x.dtype),
-                      .streams = streams,
-                      .summarizes = norm.summarizes(),
+                      .inputs = inputs,
+                      .reduces = norm.reduces(),
                       .applies = norm.applies(),
                       .by_row = norm.in.is_inner(),
                       .row_sums = {row_sums, norm.in.is_inner() ? 2u : 0u}};
-  run_columns<work_on<float>, work_on<double>>(norm, job, workspace, threads);
+  run_columns<work_on<float>, work_on<double>>(norm, job, workspace, threads.keeping_subnormals());
 }
 
 }  // namespace jaxnorm::cpu

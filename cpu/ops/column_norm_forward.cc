@@ -37,7 +37,7 @@ void measure(auto& slab, const ColumnInput& in, Input<Real>& input,
     });
     settled = true;
     for (int c = 0; c < slab.channels(); ++c) {
-      const Two<Real> sums = slab.pooled(c);
+      const Two<Real> sums = slab.reduced(c);
       settled &= searches[c].take({sums.first, sums.second}, count, in.centered());
       moments[c] = searches[c].moments;
     }
@@ -51,13 +51,15 @@ void work_on(Slab<Real, 2>& slab, const ColumnNormForward& norm) {
   Input<Real> input(in.x), shortcuts(in.shortcut);
   PerChannel<Moments<Real>> moments;
   const auto of_part = [&] { measure(slab, in, input, moments); };
-  if ((!in.is_given() && !slab.summarize(norm, moments, of_part)) || !norm.y) return;
+  if ((!in.is_given() && !slab.reduce(norm, moments, of_part)) || !norm.y) return;
 
   const auto numbers = [&](int c) {
     ChannelOperands<Real> operands(in, outer, slab.channel(c), slab.group(c));
     if (!in.is_given()) operands.set_stats(moments[c], norm.epsilon);
-    const ChannelLine<Real> line(in, operands);
-    return std::array{line.mean, line.rstd * line.scale, line.bias};
+    const ChannelCoefficients<Real> channel(in, operands);
+    const Real prescale = channel.prescale(channel.is_huge());
+    return std::array{prescale, channel.mean * prescale, channel.slope(channel.is_huge()),
+                      channel.bias};
   };
   slab.sweep(numbers, [&](auto run) {
     const Real *x = input(run.tile), *shortcut = shortcuts(run.tile);
@@ -65,7 +67,8 @@ void work_on(Slab<Real, 2>& slab, const ColumnNormForward& norm) {
     const Real row_bias = in.is_inner() ? in.bias.at<Real>(outer, run.row) : 0;
     Activations<Math<Real>>::with(in.activation, [&](auto function) {
       run.write(norm.y, [=](auto at) {
-        const auto z = (at(x) - run.number(0, at)) * run.number(1, at) + run.number(2, at);
+        const auto z =
+            (at(x) * run.number(0, at) - run.number(1, at)) * run.number(2, at) + run.number(3, at);
         return function.value(z * row_scale + (at(shortcut) + row_bias));
       });
     });
@@ -79,14 +82,14 @@ template <>
 void run<JAXNORM_ISA::kIsa>(const ColumnNormForward& norm, Workspace workspace,
                             const Threads& threads) {
   using namespace JAXNORM_ISA;
-  const Buffer streams[] = {norm.in.x, norm.in.shortcut};
+  const Buffer inputs[] = {norm.in.x, norm.in.shortcut};
   const ColumnJob job{.layout = norm.in.layout,
                       .arithmetic = arithmetic_type(norm.in.x.dtype),
-                      .streams = streams,
-                      .summarizes = !norm.in.is_given(),
+                      .inputs = inputs,
+                      .reduces = !norm.in.is_given(),
                       .applies = bool{norm.y},
                       .by_row = norm.in.is_inner()};
-  run_columns<work_on<float>, work_on<double>>(norm, job, workspace, threads);
+  run_columns<work_on<float>, work_on<double>>(norm, job, workspace, threads.keeping_subnormals());
 }
 
 }  // namespace jaxnorm::cpu

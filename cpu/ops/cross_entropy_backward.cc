@@ -50,10 +50,11 @@ void run<JAXNORM_ISA::kIsa>(const CrossEntropyBackward& loss, Workspace workspac
   using namespace JAXNORM_ISA;
   const RowJob job{.layout = loss.classes.layout,
                    .arithmetic = arithmetic_type(loss.dlogits.dtype),
-                   .streams = {&loss.classes.logits, 1},
+                   .inputs = {&loss.classes.logits, 1},
                    .sums = {},
                    .summaries = 0};
-  run_rows<walk_rows<float>, walk_rows<double>>(loss, job, workspace, threads);
+  run_rows<walk_rows<float>, walk_rows<double>>(
+      loss, job, workspace, threads.keeping_subnormals(loss.classes.soft_cap > kHugeCap));
 }
 
 }  // namespace jaxnorm::cpu

@@ -26,15 +26,15 @@ void walk_rows(RowWalk<Real, 1>& walk, const CrossEntropyForward& loss) {
       const Real* z = logits_of(input(tile), tile.size);
       const Real maximum = max_of<Real>(tile.size, kLowest<Real>, [=](auto at) { return at(z); });
       const auto next = walk.after(tile);
-      const auto both = sum_two<Real>(tile.size, [=](auto at, auto& exps, auto& gaps) {
+      const auto both = sum_two<Real>(tile.size, [=](auto at, auto& exps, auto& half_gaps) {
         next.fetch(at.index);
-        const Vector<Real> below = at(z) - maximum;
-        exps += at.inside(exp_vector<Real>(below));
-        gaps -= at.inside(below) * per_class;
+        const Vector<Real> half_below = at(z) * Real{0.5} - maximum / 2;
+        exps += at.inside(Math<Real>::exp2(half_below * (2 * kLog2E<Real>)));
+        half_gaps -= at.inside(half_below) * per_class;
       });
       return ClassSums<Real>{{maximum, both.first}, tile.size * per_class, both.second};
     };
-    if (!walk.summarize(sums, of_tile) || !walk.leads_row()) continue;
+    if (!walk.reduce(sums, of_tile) || !walk.leads_row()) continue;
     const int32_t label = loss.classes.labels.as<int32_t>()[walk.row()];
     loss.finish(walk.row(), sums, label,
                 [&] { return *logits_of(label_input({label, walk.row() * width + label, 1}), 1); });
@@ -50,10 +50,11 @@ void run<JAXNORM_ISA::kIsa>(const CrossEntropyForward& loss, Workspace workspace
   using namespace JAXNORM_ISA;
   const RowJob job{.layout = loss.classes.layout,
                    .arithmetic = arithmetic_type(loss.classes.logits.dtype),
-                   .streams = {&loss.classes.logits, 1},
+                   .inputs = {&loss.classes.logits, 1},
                    .sums = {},
                    .summaries = 1};
-  run_rows<walk_rows<float>, walk_rows<double>>(loss, job, workspace, threads);
+  run_rows<walk_rows<float>, walk_rows<double>>(
+      loss, job, workspace, threads.keeping_subnormals(loss.classes.soft_cap > kHugeCap));
 }
 
 }  // namespace jaxnorm::cpu

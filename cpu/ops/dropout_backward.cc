@@ -21,10 +21,10 @@ void walk_rows(RowWalk<Real, 2>& walk, const DropoutBackward& add) {
 template <>
 void run<JAXNORM_ISA::kIsa>(const DropoutBackward& add, Workspace workspace,
                             const Threads& threads) {
-  const Buffer streams[] = {add.dtotal, add.branch.x};
+  const Buffer inputs[] = {add.dtotal, add.branch.x};
   const RowJob job{.layout = add.layout,
                    .arithmetic = arithmetic_type(add.dtotal.dtype),
-                   .streams = streams,
+                   .inputs = inputs,
                    .sums = add.sums,
                    .summaries = 0};
   using namespace JAXNORM_ISA;

@@ -20,10 +20,10 @@ void walk_rows(RowWalk<Real, 2>& walk, const DropoutForward& add) {
 template <>
 void run<JAXNORM_ISA::kIsa>(const DropoutForward& add, Workspace workspace,
                             const Threads& threads) {
-  const Buffer streams[] = {add.branch.x, add.residual};
+  const Buffer inputs[] = {add.branch.x, add.residual};
   const RowJob job{.layout = add.layout,
                    .arithmetic = arithmetic_type(add.branch.x.dtype),
-                   .streams = streams,
+                   .inputs = inputs,
                    .sums = {},
                    .summaries = 0};
   using namespace JAXNORM_ISA;

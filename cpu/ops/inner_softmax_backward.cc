@@ -40,9 +40,9 @@ void work_on(Slab<Real, 2>& slab, const InnerSoftmaxBackward& softmax) {
                                   run.add(at, weighted(at(p), at(dy)), Vector<Real>{});
                                 });
                               });
-    for (int c = 0; c < slab.channels(); ++c) totals[c] = {slab.pooled(c).first};
+    for (int c = 0; c < slab.channels(); ++c) totals[c] = {slab.reduced(c).first};
   };
-  if (!slab.summarize(softmax, totals, of_part)) return;
+  if (!slab.reduce(softmax, totals, of_part)) return;
   slab.sweep([&](int c) { return numbers(c, totals[c].value); },
              [&](auto run) {
                run.write(softmax.dx,
@@ -59,11 +59,11 @@ template <>
 void run<JAXNORM_ISA::kIsa>(const InnerSoftmaxBackward& softmax, Workspace workspace,
                             const Threads& threads) {
   using namespace JAXNORM_ISA;
-  const Buffer streams[] = {softmax.input, softmax.dy};
+  const Buffer inputs[] = {softmax.input, softmax.dy};
   const ColumnJob job{.layout = softmax.layout,
                       .arithmetic = arithmetic_type(softmax.dy.dtype),
-                      .streams = streams,
-                      .summarizes = true,
+                      .inputs = inputs,
+                      .reduces = true,
                       .applies = true};
   run_columns<work_on<float>, work_on<double>>(softmax, job, workspace, threads);
 }

@@ -22,7 +22,7 @@ void work_on(Slab<Real, 1>& slab, const InnerSoftmaxForward& softmax) {
           for_vectors<Real>(run.tile.size,
                             [=, z = logits(run.tile)](auto at) { run.maximize(at, at(z)); });
         });
-    for (int c = 0; c < slab.channels(); ++c) exps[c].maximum = slab.pooled(c).first;
+    for (int c = 0; c < slab.channels(); ++c) exps[c].maximum = slab.reduced(c).first;
     slab.template sweep<kAdd>(
         [&](int c) { return std::array{exps[c].maximum}; },
         [&](auto run) {
@@ -30,9 +30,9 @@ void work_on(Slab<Real, 1>& slab, const InnerSoftmaxForward& softmax) {
             run.add(at, at.inside(exp_vector<Real>(at(z) - run.number(0, at))), Vector<Real>{});
           });
         });
-    for (int c = 0; c < slab.channels(); ++c) exps[c].sum = slab.pooled(c).first;
+    for (int c = 0; c < slab.channels(); ++c) exps[c].sum = slab.reduced(c).first;
   };
-  if (!slab.summarize(softmax, exps, of_part) || !softmax.y) return;
+  if (!slab.reduce(softmax, exps, of_part) || !softmax.y) return;
 
   const auto numbers = [&](int c) {
     return std::array{exps[c].maximum, softmax.log ? exps[c].log_sum() : 1 / exps[c].sum};
@@ -54,8 +54,8 @@ void run<JAXNORM_ISA::kIsa>(const InnerSoftmaxForward& softmax, Workspace worksp
   using namespace JAXNORM_ISA;
   const ColumnJob job{.layout = softmax.layout,
                       .arithmetic = arithmetic_type(softmax.x.dtype),
-                      .streams = {&softmax.x, 1},
-                      .summarizes = true,
+                      .inputs = {&softmax.x, 1},
+                      .reduces = true,
                       .applies = bool{softmax.y}};
   run_columns<work_on<float>, work_on<double>>(softmax, job, workspace, threads);
 }

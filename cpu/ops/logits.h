@@ -1,4 +1,4 @@
-// The load of softmax and cross-entropy: scale, cap, bias and masks, a tile at a time.
+// The loader of softmax and cross-entropy: scale, cap, bias and masks, a tile at a time.
 #pragma once
 
 #include <array>
@@ -23,6 +23,9 @@ const Real* scaled_logits(const Real* x, int size, Real scale, Real* scratch) {
   for_vectors<Real>(size, [=](auto at) { at.store(scratch, at(x) * scale); });
   return scratch;
 }
+
+// Beyond this, a logit divided by the cap may be subnormal and still count.
+inline constexpr double kHugeCap = 0x1p60;
 
 template <typename Real>
 class SoftCap {

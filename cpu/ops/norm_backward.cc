@@ -17,14 +17,14 @@ void walk_rows(RowWalk<Real, 2>& walk, const NormBackward& norm) {
 
 template <>
 void run<JAXNORM_ISA::kIsa>(const NormBackward& norm, Workspace workspace, const Threads& threads) {
-  const Buffer streams[] = {norm.x, norm.dy};
+  const Buffer inputs[] = {norm.x, norm.dy};
   const RowJob job{.layout = norm.layout,
                    .arithmetic = arithmetic_type(norm.x.dtype),
-                   .streams = streams,
+                   .inputs = inputs,
                    .sums = norm.sums,
                    .summaries = norm.dx ? 1 : 0};
   using namespace JAXNORM_ISA;
-  run_rows<walk_rows<float>, walk_rows<double>>(norm, job, workspace, threads);
+  run_rows<walk_rows<float>, walk_rows<double>>(norm, job, workspace, threads.keeping_subnormals());
 }
 
 }  // namespace jaxnorm::cpu

@@ -20,9 +20,9 @@ void pull_back_norm(auto& walk, const NormBackward& norm, bool emits, auto emit)
   Derived<Real> pulled_back;
 
   while (walk.next_row()) {
-    const Real mean = walk.number(norm.stats.mean), rstd = walk.number(norm.stats.rstd);
-    const Real shift = -walk.number(norm.stats.correction) * rstd;
-    const auto normalise = [=](Vector<Real> x) { return (x - mean) * rstd + shift; };
+    const Real rstd = walk.number(norm.stats.rstd);
+    const Standardizer<Real> normalize(walk.number(norm.stats.mean),
+                                       walk.number(norm.stats.correction), rstd);
     // The cotangent before the activation.
     const auto dz_of = [&](Tile tile) -> const Real* {
       if (norm.affine.activation == Activation::kNone) return cotangent(tile);
@@ -31,7 +31,7 @@ void pull_back_norm(auto& walk, const NormBackward& norm, bool emits, auto emit)
                    *bias = biases(tile);
         Activations<Math<Real>>::with(norm.affine.activation, [&](auto function) {
           for_vectors<Real>(tile.size, [=](auto at) {
-            const auto z = normalise(at(x)) * (at(scale) + offset) + at(bias);
+            const auto z = normalize(at(x)) * (at(scale) + offset) + at(bias);
             at.store(dz, function.pull_back(z, at(dy)));
           });
         });
@@ -44,24 +44,24 @@ void pull_back_norm(auto& walk, const NormBackward& norm, bool emits, auto emit)
       const auto both = sum_two<Real>(tile.size, [=](auto at, auto& plain, auto& weighted) {
         const auto g = at(dz) * (at(scale) + offset);
         plain += g;
-        weighted += g * at.inside(normalise(at(x)));
+        weighted += g * at.inside(normalize(at(x)));
       });
       return Sums{norm.centered ? both.first : 0, both.second};
     };
-    if (emits && !walk.summarize(sums, of_tile)) continue;
-    NormGradientLine<Real> line(sums, rstd, per_column);
-    line.add_stats_cotangents(norm, walk.row(), rstd, per_column);
+    if (emits && !walk.reduce(sums, of_tile)) continue;
+    GradientCoefficients<Real> of_dx(sums, rstd, per_column);
+    of_dx.add_stats_cotangents(norm, walk.row(), rstd, per_column);
 
     walk.for_tiles([&](Tile tile) {
       const Real *x = input(tile), *dz = dz_of(tile), *scale = scales(tile);
       Real* const dscale = walk.sums(NormBackward::kDscale, tile);
       Real* const dbias = walk.sums(NormBackward::kDbias, tile);
       emit(tile, [=](auto at) {
-        const auto normalised = normalise(at(x)), d = at(dz);
+        const auto normalized = normalize(at(x)), d = at(dz);
         const auto g = d * (at(scale) + offset);
-        if (dscale) at.add_to(dscale, d * normalised);
+        if (dscale) at.add_to(dscale, d * normalized);
         if (dbias) at.add_to(dbias, d);
-        return normalised * line.slope + (g * rstd + line.shift);
+        return normalized * of_dx.slope + (g * rstd + of_dx.shift);
       });
     });
   }

@@ -8,7 +8,7 @@ namespace {
 
 template <typename Real>
 void walk_rows(RowWalk<Real, 1>& walk, const NormForward& norm) {
-  normalise<Real>(walk, norm, Input<Real>(norm.x));
+  normalize<Real>(walk, norm, Input<Real>(norm.x));
 }
 
 }  // namespace
@@ -18,11 +18,11 @@ template <>
 void run<JAXNORM_ISA::kIsa>(const NormForward& norm, Workspace workspace, const Threads& threads) {
   const RowJob job{.layout = norm.layout,
                    .arithmetic = arithmetic_type(norm.x.dtype),
-                   .streams = {&norm.x, 1},
+                   .inputs = {&norm.x, 1},
                    .sums = {},
                    .summaries = norm.summaries()};
   using namespace JAXNORM_ISA;
-  run_rows<walk_rows<float>, walk_rows<double>>(norm, job, workspace, threads);
+  run_rows<walk_rows<float>, walk_rows<double>>(norm, job, workspace, threads.keeping_subnormals());
 }
 
 }  // namespace jaxnorm::cpu

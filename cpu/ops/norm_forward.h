@@ -12,7 +12,7 @@ namespace jaxnorm::cpu::JAXNORM_ISA {
 
 // `load(tile)` gives a tile of the current row.
 template <typename Real>
-void normalise(auto& walk, const NormForward& norm, auto&& load) {
+void normalize(auto& walk, const NormForward& norm, auto&& load) {
   Columns<Real> scales(walk, norm.affine.scale, 1), biases(walk, norm.affine.bias);
   const Real offset = norm.affine.scale ? norm.affine.scale_offset : 0, epsilon = norm.epsilon;
   Derived<Real> unrounded;
@@ -22,21 +22,20 @@ void normalise(auto& walk, const NormForward& norm, auto&& load) {
     const auto of_tile = [&](Tile tile) {
       return tile_moments(load(tile), tile.size, norm.centered);
     };
-    if (!walk.summarize(moments, of_tile)) continue;
+    if (!walk.reduce(moments, of_tile)) continue;
     const Real mean = moments.mean, rstd = moments.rstd(epsilon);
     walk.write_number(norm.stats.mean, mean);
     walk.write_number(norm.stats.correction, moments.correction);
     walk.write_number(norm.stats.rstd, rstd);
     walk.write_number(norm.variance, moments.variance());
 
-    const Real shift = -moments.correction * rstd;
+    const Standardizer<Real> standardize(mean, moments.correction, rstd);
     // Hands `consume` the function from a place to y.
     const auto with_y = [&](Tile tile, auto consume) {
       const Real *x = load(tile), *scale = scales(tile), *bias = biases(tile);
       Activations<Math<Real>>::with(norm.affine.activation, [&](auto function) {
         consume([=](auto at) {
-          const auto normalised = (at(x) - mean) * rstd + shift;
-          return function.value(normalised * (at(scale) + offset) + at(bias));
+          return function.value(standardize(at(x)) * (at(scale) + offset) + at(bias));
         });
       });
     };

@@ -17,7 +17,7 @@ void from_result(RowWalk<Real, 2, true>& walk, const SoftmaxBackward& softmax, R
       return Sum<Real>{sum_of<Real>(
           tile.size, [=](auto at) { return at(y) == 0 ? Vector<Real>{} : at(y) * at(dy); })};
     };
-    if (!walk.summarize(mean, of_tile)) continue;
+    if (!walk.reduce(mean, of_tile)) continue;
     walk.for_tiles([&](Tile tile) {
       const Real *y = result(tile), *dy = cotangent(tile);
       Real* const dbias = walk.sums(SoftmaxBackward::kDbias, tile);
@@ -42,7 +42,8 @@ void from_logits(RowWalk<Real, 2, true>& walk, const SoftmaxBackward& softmax,
 
   while (walk.next_row()) {
     const Real maximum = walk.number(softmax.saved.maximum);
-    const Real log_sum = walk.number(softmax.saved.log_sum);
+    const Real saved = walk.number(softmax.saved.log_sum);
+    const Real log_sum = saved == kLowest<Real> ? kNan<Real> : saved;  // See `saved_log_sum`.
     const auto probabilities = [&](Tile tile) {
       const Real* z = logits(tile, [&](Real* values) { reader.read(tile, values, capped.values); });
       return [=](auto at) { return exp_vector<Real>((at(z) - maximum) - log_sum); };
@@ -56,7 +57,7 @@ void from_logits(RowWalk<Real, 2, true>& walk, const SoftmaxBackward& softmax,
       const auto p = probabilities(tile);
       return {sum_of<Real>(tile.size, [=](auto at) { return kept.select(at, p(at) * at(dy), 0); })};
     };
-    if (!walk.summarize(total, of_tile)) continue;
+    if (!walk.reduce(total, of_tile)) continue;
 
     walk.for_tiles([&](Tile tile) {
       const auto probability = probabilities(tile);
@@ -90,13 +91,14 @@ template <>
 void run<JAXNORM_ISA::kIsa>(const SoftmaxBackward& softmax, Workspace workspace,
                             const Threads& threads) {
   using namespace JAXNORM_ISA;
-  const Buffer streams[] = {softmax.y ? softmax.y : softmax.logits.x, softmax.dy};
+  const Buffer inputs[] = {softmax.y ? softmax.y : softmax.logits.x, softmax.dy};
   const RowJob job{.layout = softmax.layout,
                    .arithmetic = arithmetic_type(softmax.dy.dtype),
-                   .streams = streams,
+                   .inputs = inputs,
                    .sums = softmax.sums,
                    .summaries = 1};
-  run_rows<walk_rows<float>, walk_rows<double>>(softmax, job, workspace, threads);
+  run_rows<walk_rows<float>, walk_rows<double>>(
+      softmax, job, workspace, threads.keeping_subnormals(softmax.logits.soft_cap > kHugeCap));
 }
 
 }  // namespace jaxnorm::cpu

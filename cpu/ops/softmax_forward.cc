@@ -29,9 +29,9 @@ void walk_rows(RowWalk<Real, 1, true>& walk, const SoftmaxForward& softmax) {
                             return at.inside(exps);
                           })};
     };
-    if (!walk.summarize(row, of_tile)) continue;
+    if (!walk.reduce(row, of_tile)) continue;
     const Real maximum = row.maximum, inverse = 1 / row.sum;
-    const Real log_sum = softmax.log || softmax.saved.log_sum ? row.log_sum() : 0;
+    const Real log_sum = softmax.log || softmax.saved.log_sum ? row.saved_log_sum() : 0;
     walk.write_number(softmax.saved.maximum, maximum);
     walk.write_number(softmax.saved.log_sum, log_sum);
     if (!softmax.y) continue;
@@ -68,11 +68,12 @@ void run<JAXNORM_ISA::kIsa>(const SoftmaxForward& softmax, Workspace workspace,
   using namespace JAXNORM_ISA;
   const RowJob job{.layout = softmax.layout,
                    .arithmetic = arithmetic_type(softmax.logits.x.dtype),
-                   .streams = {&softmax.logits.x, 1},
+                   .inputs = {&softmax.logits.x, 1},
                    .sums = {},
                    .summaries = 1,
                    .summary_fetches = true};
-  run_rows<walk_rows<float>, walk_rows<double>>(softmax, job, workspace, threads);
+  run_rows<walk_rows<float>, walk_rows<double>>(
+      softmax, job, workspace, threads.keeping_subnormals(softmax.logits.soft_cap > kHugeCap));
 }
 
 }  // namespace jaxnorm::cpu

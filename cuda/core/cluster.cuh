@@ -1,13 +1,13 @@
 // Messages between the blocks of a cluster (sm_90 and later). Plans for older cards use none.
 #pragma once
 
+#include "cuda/core/limits.h"
 #include "cuda/core/team.cuh"
-#include "cuda/tuning/limits.h"
 
 namespace jaxnorm::gpu {
 
 // A barrier for all of a cluster's threads, which orders their shared memory.
-JAXNORM_DEVICE void meet_cluster() {
+JAXNORM_DEVICE void sync_cluster() {
 #if __CUDA_ARCH__ >= 900 && CUDART_VERSION >= 12080
   // The barrier's own fence would also wait for every store to global memory.
   asm volatile(
@@ -28,27 +28,28 @@ JAXNORM_DEVICE const T* in_cluster_block(const T* shared, uint32_t block) {
   return shared;
 }
 
-// Lets every block of a cluster see one small message from each.
+// An all-reduce of one small message from each block of a cluster.
 //
 // A cluster barrier would do, but its fence waits for the block's loads and stores in flight. These
-// messages count themselves in on an mbarrier instead, and order nothing else.
-class ClusterMail {
+// messages are `st.async` stores that complete on an mbarrier, and order nothing else.
+class ClusterAllReduce {
  public:
   static constexpr int kMessageWords = 16;
 
-  // Two of everything: a block may run one exchange ahead of its slowest peer.
+  // Double-buffered: a block may run one exchange ahead of its slowest peer.
   struct Storage {
     uint64_t arrived[2];
     alignas(16) uint32_t inbox[2][kMaxClusterBlocks][kMessageWords];
   };
 
-  JAXNORM_DEVICE explicit ClusterMail(Storage& storage) : storage_(storage) {}
+  JAXNORM_DEVICE explicit ClusterAllReduce(Storage& storage) : storage_(storage) {}
 
   // Every thread of the cluster calls this once, before the first exchange.
   JAXNORM_DEVICE void open() {
 #if __CUDA_ARCH__ >= 900
     if (threadIdx.x == 0) {
-      // One instruction for each: that is how the compiler counts them for compute-sanitizer.
+      // Unrolled: the compiler counts a kernel's mbarriers for compute-sanitizer by these
+      // instructions.
       unrolled<2>([&](int side) {
         asm volatile(
             "mbarrier.init.shared::cta.b64 [%0], 1;" ::"r"(address_of(&storage_.arrived[side])));
@@ -63,16 +64,17 @@ class ClusterMail {
 
   // Merges the summaries of all `blocks`. All of a block's threads hold its own.
   // A block barrier must separate two calls: it is what frees the inbox of the one before.
-  template <typename Summary>
+  // `wait_for` explains kFences.
+  template <bool kFences, typename Summary>
   JAXNORM_DEVICE Summary merge_all(Summary summary, int block, int blocks) {
     const int sender = threadIdx.x & (~0u >> __clz(blocks - 1));
-    summary = exchange(summary, block, blocks, sender);
+    summary = exchange<kFences>(summary, block, blocks, sender);
     return merge_lanes(sender < blocks ? summary : Summary{}, blocks);
   }
 
  private:
   // Posts `message`, and returns that of block `sender`.
-  template <typename Message>
+  template <bool kFences, typename Message>
   JAXNORM_DEVICE Message exchange(Message message, int block, int blocks, int sender) {
 #if __CUDA_ARCH__ >= 900
     constexpr int kWords = sizeof(Message) / 4;
@@ -99,8 +101,7 @@ class ClusterMail {
       });
     }
     sync_warp();  // No lane may spin while another has yet to send.
-    while (!has_passed(arrived, phase)) {
-    }
+    wait_for<kFences>(arrived, phase);
     message = *reinterpret_cast<const Message*>(storage_.inbox[side][sender]);
 #endif
     return message;
@@ -116,15 +117,26 @@ class ClusterMail {
     return address;
   }
 
-  JAXNORM_DEVICE static bool has_passed(uint32_t barrier, int phase) {
+  // st.async releases at the cluster's scope, so the wait must acquire at that scope. Doing so in
+  // the wait empties L1. A fence after it does not, but waits for the thread's loads in flight.
+  template <bool kFences>
+  JAXNORM_DEVICE static void wait_for(uint32_t barrier, int phase) {
     uint32_t passed;
-    asm volatile(
-        "{ .reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2;"
-        "  selp.u32 %0, 1, 0, p; }"
-        : "=r"(passed)
-        : "r"(barrier), "r"(phase)
-        : "memory");
-    return passed;
+#define JAXNORM_WAIT(order)                                                      \
+  do {                                                                           \
+    asm volatile("{ .reg .pred p; mbarrier.try_wait.parity." order               \
+                 ".cluster.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }" \
+                 : "=r"(passed)                                                  \
+                 : "r"(barrier), "r"(phase)                                      \
+                 : "memory");                                                    \
+  } while (!passed)
+    if constexpr (!kFences || CUDART_VERSION < 12080) {
+      JAXNORM_WAIT("acquire");
+    } else {
+      JAXNORM_WAIT("relaxed");
+      asm volatile("fence.acquire.sync_restrict::shared::cluster.cluster;" ::: "memory");
+    }
+#undef JAXNORM_WAIT
   }
 #endif
 

@@ -60,7 +60,7 @@ JAXNORM_DEVICE void wait_for_copies() {
 }
 
 // Asks for a run of memory in L2 (sm_90 and later). Its start and length are multiples of 16.
-JAXNORM_DEVICE void prefetch_run(const void* start, uint32_t bytes) {
+JAXNORM_DEVICE void prefetch_l2(const void* start, uint32_t bytes) {
 #if __CUDA_ARCH__ >= 900
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(start), "r"(bytes));
 #endif

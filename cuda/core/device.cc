@@ -1,28 +1,30 @@
 #include "cuda/core/device.h"
 
-#include <algorithm>
+#include <atomic>
 #include <limits>
 #include <map>
 #include <mutex>
 #include <stdexcept>
 #include <tuple>
 
-#include "cuda/tuning/overrides.h"
 #include "cuda/vendor/runtime.h"
 
 namespace jaxnorm::gpu {
 namespace {
 
-// Remembers what the driver answered, safely under threads.
+// Remembers what the driver answered. It asks without the lock, which all devices share: a driver
+// call can wait for a device that is itself waiting for another, in a collective.
 template <typename Key, typename Value>
 class Memo {
  public:
   template <typename Ask>
   Value get(const Key& key, Ask ask) {
-    const std::lock_guard lock(mutex_);
-    auto found = answers_.find(key);
-    if (found == answers_.end()) found = answers_.emplace(key, ask()).first;
-    return found->second;
+    std::unique_lock lock(mutex_);
+    if (const auto found = answers_.find(key); found != answers_.end()) return found->second;
+    lock.unlock();
+    const Value answer = ask();
+    lock.lock();
+    return answers_.emplace(key, answer).first->second;
   }
 
  private:
@@ -35,42 +37,37 @@ DeviceLimits limits_of(int device) {
   return memo.get(device, runtime::limits);
 }
 
-// Once for each kernel: its allowances never change under a launch.
-void prepare(const void* kernel, int device) {
+std::atomic<int64_t> loads{0};
+
+}  // namespace
+
+void load(const std::vector<const void*>& kernels) {
   static Memo<std::tuple<const void*, int>, bool> memo;
-  memo.get({kernel, device}, [&] {
-    runtime::allow_most(kernel, limits_of(device));
+  const int device = runtime::current_device();
+  memo.get({&kernels, device}, [&] {
+    const DeviceLimits limits = limits_of(device);
+    for (const void* kernel : kernels) runtime::allow_most(kernel, limits);
+    loads += kernels.size();
     return true;
   });
 }
 
-int capped(Override cap, int limit) { return std::min(limit, overridden(cap, limit)); }
+int64_t loaded_kernels() { return loads; }
 
-}  // namespace
-
-DeviceLimits current_limits() {
-  DeviceLimits limits = limits_of(runtime::current_device());
-  limits.shared_bytes_per_block = capped(Override::shared_bytes, limits.shared_bytes_per_block);
-  limits.cluster_blocks = capped(Override::cluster_blocks, limits.cluster_blocks);
-  return limits;
-}
+DeviceLimits current_limits() { return limits_of(runtime::current_device()); }
 
 int resident_blocks(const void* kernel, const LaunchShape& shape) {
   static Memo<std::tuple<const void*, int, int, int, int>, int> memo;
   const int device = runtime::current_device();
-  const int blocks =
-      memo.get({kernel, device, shape.threads, shape.shared_bytes, shape.cluster_blocks}, [&] {
-        prepare(kernel, device);
-        return runtime::resident_blocks(kernel, shape, limits_of(device));
-      });
-  return capped(Override::resident_blocks, blocks);
+  return memo.get({kernel, device, shape.threads, shape.shared_bytes, shape.cluster_blocks},
+                  [&] { return runtime::resident_blocks(kernel, shape, limits_of(device)); });
 }
 
-void launch(const void* kernel, const LaunchShape& shape, const void* argument, Stream stream) {
+void launch(const void* kernel, LaunchShape shape, const void* argument, Stream stream) {
   if (shape.blocks > std::numeric_limits<int32_t>::max()) {
     throw std::invalid_argument("the problem needs more blocks than a grid can have");
   }
-  prepare(kernel, runtime::current_device());
+  shape.overlaps = shape.overlaps && current_limits().overlaps_launches;
   void* arguments[] = {const_cast<void*>(argument)};
   runtime::launch(kernel, shape, arguments, stream);
 }

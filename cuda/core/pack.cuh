@@ -4,8 +4,8 @@
 #include <type_traits>
 
 #include "common/buffer.h"
+#include "cuda/core/limits.h"
 #include "cuda/core/vendor.cuh"
-#include "cuda/tuning/limits.h"
 
 namespace jaxnorm::gpu {
 
@@ -18,6 +18,7 @@ struct OneType {
   using Stored = T;
   using Real = float;
   static constexpr bool kUniform = true;
+  static constexpr TypeClass kClass = TypeClass::kOne16Bit;
 
   template <typename Body>
   JAXNORM_DEVICE static void with(Dtype, Body body) {
@@ -34,6 +35,8 @@ template <typename Arithmetic>
 struct AnyType {
   using Real = Arithmetic;
   static constexpr bool kUniform = false;
+  static constexpr TypeClass kClass =
+      sizeof(Real) == 8 ? TypeClass::kFloat64 : TypeClass::kUpToFloat32;
 
   template <typename Body>
   JAXNORM_DEVICE static void with(Dtype dtype, Body body) {

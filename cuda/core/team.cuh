@@ -3,8 +3,8 @@
 
 #include <type_traits>
 
+#include "cuda/core/limits.h"
 #include "cuda/core/vendor.cuh"
-#include "cuda/tuning/limits.h"
 
 namespace jaxnorm::gpu {
 
@@ -41,8 +41,8 @@ class Team {
   static constexpr int kMaxWarps = kMaxBlockThreads / kWarpSize;
 
  public:
-  // Two sides, used in turn, so that a reduction needs only one barrier. Even lanes use the first
-  // list of a side, odd lanes the second. The places of warps that do not exist hold zeros.
+  // Double-buffered, so that a reduction needs only one barrier. Even lanes use a buffer's first
+  // list, odd lanes its second. The places of warps that do not exist hold zeros.
   struct Storage {
     alignas(16) Real of_warp[2][2][kMaxWarps];
   };

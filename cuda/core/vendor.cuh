@@ -84,13 +84,15 @@ JAXNORM_DEVICE Real max_or_nan(Real a, Real b) {
   return a > b || a != a ? a : b;
 }
 
-JAXNORM_DEVICE float min_or_nan(float a, float b) {
+template <typename Real>
+JAXNORM_DEVICE Real min_or_nan(Real a, Real b) {
 #if __CUDA_ARCH__ >= 800
-  asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
-  return a;
-#else
-  return a < b || a != a ? a : b;
+  if constexpr (sizeof(Real) == 4) {
+    asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+    return a;
+  }
 #endif
+  return a < b || a != a ? a : b;
 }
 
 // 16-bit floats. A word holds two, the first in its low half.

@@ -6,30 +6,35 @@
 namespace jaxnorm::gpu {
 namespace {
 
-template <typename Variant>
+template <typename Variant, unsigned kParts>
 struct AddNormBackwardOp : NormGradient<Variant> {
-  enum { kDtotal = NormGradient<Variant>::kNormStreams, kBranchX };
-  static constexpr int kStreams = Variant::kGeneral ? kBranchX + 1 : kDtotal + 1;
-  static constexpr unsigned kParts = Variant::kGeneral   ? kEveryPart & ~kActivation
-                                     : Variant::kHasBias ? kUsualLayerParts
-                                                         : 0;
-  static constexpr int kMaxPacks = max_packs<typename Variant::Types>(2, 1);
+  using Problem = AddNormBackward;
+  enum { kDtotal = NormGradient<Variant>::kNormInputs, kBranchX };
+  static constexpr int kInputs = kParts & kGateGradient ? kBranchX + 1 : kDtotal + 1;
+  static constexpr RowTraits kTraits{
+      .types = Variant::Types::kClass,
+      .max_packs = max_packs<typename Variant::Types>(kParts & kGate ? 1 : 2, 1)};
 
   DropoutBackward add;
 
-  template <typename Walk>
-  JAXNORM_DEVICE void operator()(Walk& walk) const {
-    using Held = typename Walk::Held;
-    BranchGradient<kParts, kBranchX, NormBackward::kSums, Walk> branch(walk, add);
-    this->pull_back(walk, [&](Held& d) {
+  JAXNORM_INLINE ParameterList<4> parameters() const {
+    return {&this->norm.affine.scale, &this->norm.affine.bias, &add.branch.bias, &add.branch.gate};
+  }
+
+  template <FullRows Rows>
+  JAXNORM_DEVICE void operator()(Rows& rows) const {
+    using Fragment = typename Rows::Fragment;
+    const auto [scale, bias, x_bias, gate] = ColumnParameter::all_of(*this);
+    BranchGradient<kParts, kBranchX, NormBackward::kSums, Rows> branch(rows, add, x_bias, gate);
+    this->pull_back(rows, scale, bias, this->stored_dy(rows), [&](Fragment& d) {
       if (add.dtotal) {
-        const Held dtotal = walk.read(kDtotal);
-        unrolled<Held::kSize>([&](int i) { d[i] += dtotal[i]; });
+        const Fragment dtotal = rows.read(kDtotal);
+        unrolled<Fragment::kSize>([&](int i) { d[i] += dtotal[i]; });
       }
-      if (this->norm.dx) walk.write(this->norm.dx, d);
-      branch.emit(walk, d);
+      if (this->norm.dx) rows.write(this->norm.dx, d);
+      branch.emit(rows, d);
     });
-    branch.store_sums(walk);
+    branch.store_sums(rows);
   }
 };
 
@@ -38,23 +43,26 @@ struct AddNormBackwardOp : NormGradient<Variant> {
 void run(const AddNormBackward& fused, Workspace workspace, Stream stream) {
   const DropoutBackward& add = fused.add;
   const NormBackward& norm = fused.norm;
-  const Buffer streams[] = {norm.x, norm.dy, add.dtotal, add.branch.x};
+  const Buffer inputs[] = {norm.x, norm.dy, add.dtotal, add.branch.x};
   const Buffer results[] = {norm.dx, add.dx};
   const auto sums = fused.sums();
-  const RowJob job{
-      .layout = norm.layout,
-      .arithmetic = arithmetic_type(norm.x.dtype),
-      .streams = streams,
-      .results = results,
-      .sums = sums,
-      .summaries = fused.reaches_total() ? 1 : 0,
-      .tuning = size_of(norm.x.dtype) == 2 ? kAddNormBackwardTuning : kColumnSumTuning};
-  const bool usual = fused.reaches_total() && is_usual(norm) && !add.branch.x &&
-                     !(parts_of(add) & ~(norm.centered ? kUsualLayerParts : 0));
-  with_norm_variant(norm, {norm.x, norm.dy, add.dtotal, add.dx}, usual,
+  const RowJob job{.op = RowOp::kAddNormBackward,
+                   .layout = norm.layout,
+                   .dtype = norm.x.dtype,
+                   .inputs = inputs,
+                   .results = results,
+                   .sums = sums,
+                   .summaries = fused.reaches_total() ? 1 : 0};
+  const unsigned parts = parts_of(add) | (add.branch.x ? kGateGradient : 0);
+  const unsigned specialized = specialized_parts(parts, norm.centered);
+  with_norm_variant(norm, {norm.x, norm.dy, add.dtotal, add.dx, add.branch.x},
+                    fused.reaches_total() && suits_specialized(norm) && !(parts & ~specialized),
                     [&]<typename Variant>(Variant) {
-                      run_rows(AddNormBackwardOp<Variant>{{norm, fused.reaches_total()}, add}, job,
-                               workspace, stream);
+                      with_parts<Variant>(specialized, [&]<unsigned kParts>() {
+                        run_rows(
+                            AddNormBackwardOp<Variant, kParts>{{norm, fused.reaches_total()}, add},
+                            job, workspace, stream);
+                      });
                     });
 }
 

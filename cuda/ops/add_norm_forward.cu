@@ -6,34 +6,39 @@
 namespace jaxnorm::gpu {
 namespace {
 
-template <typename Variant, bool kQuantized>
-struct AddNormForwardOp : Normaliser<Variant, kQuantized> {
-  enum { kX, kResidual, kStreams };
-  static constexpr unsigned kParts = Variant::kGeneral   ? kBias | kGate | kMask
-                                     : Variant::kHasBias ? kUsualLayerParts
-                                                         : 0;
-  static constexpr int kMaxPacks = max_packs<typename Variant::Types>(kParts ? 2 : 3, 2);
+template <typename Variant, typename Epilogue, unsigned kParts>
+struct AddNormForwardOp : Normalizer<Variant, Epilogue> {
+  using Problem = AddNormForward;
+  enum { kX, kResidual, kInputs };
+  // A gate usually differs between samples, which direct kernels do not allow, and has long rows.
+  static constexpr bool kIsLight = Epilogue::kIsLight && !(kParts & kGate);
+  static constexpr RowTraits kTraits{
+      .types = Variant::Types::kClass,
+      .max_packs = max_packs<typename Variant::Types>(kParts ? 2 : 3, 2),
+      .direct = kIsLight ? Direct::kWithParameters : Direct::kNone,
+      .quads = kIsLight,
+      .spills = Variant::kGeneral};
 
   DropoutForward add;
 
-  template <typename Walk>
-  JAXNORM_DEVICE void operator()(Walk& walk) const {
-    using Held = typename Walk::Held;
-    BranchValue<Walk::kIsDirect ? kParts & ~kMask : kParts, Walk> branch(walk, add.branch);
-    this->normalise(walk, [&] {
-      const Held total = branch.add_to(walk.read(kResidual), walk.read(kX));
-      if (add.total) walk.write(add.total, total);
+  JAXNORM_INLINE ParameterList<4> parameters() const {
+    return {&this->norm.affine.scale, &this->norm.affine.bias, &add.branch.bias, &add.branch.gate};
+  }
+
+  template <BasicRows Rows>
+  JAXNORM_DEVICE void operator()(Rows& rows) const {
+    using Fragment = typename Rows::Fragment;
+    const auto [scale, bias, x_bias, gate] = ColumnParameter::all_of(*this);
+    // Only pipelined kernels draw masks, and the planner gives a call with dropout no other.
+    BranchValue<FullRows<Rows> ? kParts : kParts & ~kMask, Rows> branch(rows, add.branch, x_bias,
+                                                                        gate);
+    this->normalize(rows, scale, bias, [&] {
+      const Fragment total = branch.add_to(rows.read(kResidual), rows.read(kX));
+      if (add.total) rows.write(add.total, total);
       return total.template rounded<typename Variant::Types>(add.residual.dtype);
     });
   }
 };
-
-const RowTuning& tuning_for(const AddNormForward& fused, unsigned parts) {
-  if (fused.add.branch.x.dtype == Dtype::kFloat32)
-    return parts & kMask ? kWideBusyAddNormTuning : kWideAddNormTuning;
-  if (!parts && !fused.norm.quantization) return kPlainTuning;
-  return fused.add.total ? kBusyAddNormTuning : kBusyNormTuning;
-}
 
 }  // namespace
 
@@ -41,24 +46,30 @@ void run(const AddNormForward& fused, Workspace workspace, Stream stream) {
   const DropoutForward& add = fused.add;
   const NormForward& norm = fused.norm;
   const unsigned parts = parts_of(add.branch);
-  const Buffer streams[] = {add.branch.x, add.residual};
+  const Buffer inputs[] = {add.branch.x, add.residual};
   const Buffer results[] = {add.total, norm.y, norm.quantization.values};
-  const Parameter parameters[] = {norm.affine.scale, norm.affine.bias, add.branch.bias};
-  const RowJob job{.layout = norm.layout,
-                   .arithmetic = arithmetic_type(norm.x.dtype),
-                   .streams = streams,
+  const RowJob job{.op = RowOp::kAddNormForward,
+                   .options = option::when(parts, option::kBranch) |
+                              option::when(parts & kMask, option::kDropout) |
+                              option::when(bool{add.total}, option::kTotal) |
+                              option::when(bool{norm.quantization}, option::kQuantized),
+                   .layout = norm.layout,
+                   .dtype = add.branch.x.dtype,
+                   .inputs = inputs,
                    .results = results,
-                   .sums = {},
-                   .summaries = norm.summaries(),
-                   .tuning = tuning_for(fused, parts),
-                   .parameters = parameters,
-                   .suits_direct = !(parts & kMask)};
-  const bool usual = !(parts & ~(norm.centered ? kUsualLayerParts : 0));
-  with_normaliser(
-      norm, {add.branch.x, add.residual, norm.y}, usual, [&]<typename Variant, bool kQuantized>() {
-        run_rows(AddNormForwardOp<Variant, kQuantized>{Normaliser<Variant, kQuantized>(norm), add},
-                 job, workspace, stream);
-      });
+                   .summaries = norm.summaries()};
+  const unsigned specialized = specialized_parts(parts, norm.centered);
+  const bool can_specialize = !(parts & ~specialized) && !(norm.quantization && parts & kGate);
+  with_normalizer(norm, {add.branch.x, add.residual, norm.y}, can_specialize,
+                  [&]<typename Variant, typename Epilogue>() {
+                    with_parts<Variant>(specialized, [&]<unsigned kParts>() {
+                      if constexpr (Epilogue::kIsLight || kParts != kGatedParts) {
+                        const Normalizer<Variant, Epilogue> normalizer(norm);
+                        run_rows(AddNormForwardOp<Variant, Epilogue, kParts>{normalizer, add}, job,
+                                 workspace, stream);
+                      }
+                    });
+                  });
 }
 
 }  // namespace jaxnorm::gpu

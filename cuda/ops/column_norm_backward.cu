@@ -1,37 +1,40 @@
 // Group, instance and batch norm, moments, and norms over an inner axis, backward.
-#include "cuda/engine/columns.cuh"
+#include "cuda/columns/op.cuh"
 #include "cuda/ops/ops.h"
 #include "cuda/ops/row_affine.cuh"
 
 namespace jaxnorm::gpu {
 namespace {
 
-template <typename StoredTypes, int kColumns, bool kIsLean, bool kInner>
+template <typename StoredTypes, int kColumns, bool kIsSpecialized, bool kInner>
 struct ColumnNormBackwardOp {
   using Types = StoredTypes;
   using Real = typename Types::Real;
   using Summary = NormGradientSums<Real>;
-  using Held = PerColumn<Real, kColumns>;
+  using Fragment = PerColumn<Real, kColumns>;
   using Identity = typename Activations<Math<Real>>::Identity;
   enum { kX, kDy, kShortcut };
-  static constexpr bool kLean = kIsLean;
-  static constexpr int kStreams = kInner || kLean ? 2 : 3, kVector = kColumns,
+  static constexpr bool kSpecialized = kIsSpecialized;
+  static constexpr int kInputs = kInner || kSpecialized ? 2 : 3, kVector = kColumns,
                        kBlocks = kColumns == 8 ? 2 : 3;
   // A resident slab can keep dz in dy's place, and pull back through the activation only once.
   // bfloat16 can afford that rounding, and has float32's range.
-  static constexpr bool kKeepsDz = kLean && !kInner && std::is_same_v<Types, OneType<Bfloat16>>;
-  enum { kMean, kRstd, kScale, kBias };
-  enum { kSlope, kShift };
+  static constexpr bool kKeepsDz =
+      kSpecialized && !kInner && std::is_same_v<Types, OneType<Bfloat16>>;
+  // x - mean may overflow, so it is halved, and its factors are doubled.
+  enum { kHalfMean, kRstd, kTwiceScale, kBias };
+  enum { kTwiceSlope, kShift };
+  using OfDx = PerColumn<Fragment, 2>;
 
   ColumnNormBackward problem;
 
   struct Terms {
-    Held centred;  // (x - mean) * rstd
-    Held dz;
+    Fragment half_centered;  // (x - mean) / 2 * rstd
+    Fragment dz;
     Real row_scale;
   };
 
-  // Spares the channel's team a second load of its scale.
+  // The problem's `close_channel`, with a scale that is already in a register.
   struct WithScale {
     const ColumnNormBackward& problem;
     Real scale;
@@ -48,36 +51,38 @@ struct ColumnNormBackwardOp {
     ChannelOperands<Real> operands;
     if (slab.has_channel()) operands = {in, slab.outer(), slab.channel(), slab.group()};
     const RowAffine<Real, kInner> affine(in, slab);
-    ChannelLine<Real> channel;
+    ChannelCoefficients<Real> channel;
     const auto numbers = slab.spread([&] {
       channel = {in, operands};
-      return array_of(channel.mean, channel.rstd, channel.scale, channel.bias);
+      return array_of(channel.mean / 2, channel.rstd, 2 * channel.scale, channel.bias);
     });
-    const auto spread_line = [&](Summary sums) {
+    const auto spread_gradient = [&](Summary sums) {
       return slab.spread([&] {
-        const NormGradientLine<Real> line = problem.line_of<!kLean>(
+        const GradientCoefficients<Real> of_dx = problem.gradient_coefficients<!kSpecialized>(
             slab.outer(), slab.group(), channel, sums, slab.group_count().reciprocal);
-        return array_of(line.slope, line.shift);
+        return array_of(2 * of_dx.slope, of_dx.shift);
       });
     };
 
     const auto terms_of = [&]<typename Function>(auto row, Function function) {
-      Terms terms{row.read(kX), kLean || problem.dy ? row.read(kDy) : Held{},
+      Terms terms{row.read(kX), kSpecialized || problem.dy ? row.read(kDy) : Fragment{},
                   kInner ? affine.scale(row.index()) : 1};
       unrolled<kVector>([&](int e) {
-        terms.centred[e] = (terms.centred[e] - numbers[kMean][e]) * numbers[kRstd][e];
+        terms.half_centered[e] =
+            fma(terms.half_centered[e], Real{0.5}, -numbers[kHalfMean][e]) * numbers[kRstd][e];
       });
       if constexpr (!std::is_same_v<Function, Identity>) {
-        Held z;
+        Fragment z;
         unrolled<kVector>([&](int e) {
-          z[e] = fma(terms.centred[e], kInner ? 1 : numbers[kScale][e], numbers[kBias][e]);
+          z[e] =
+              fma(terms.half_centered[e], kInner ? 2 : numbers[kTwiceScale][e], numbers[kBias][e]);
         });
         if (kInner) {
           const Real bias = affine.bias(row.index());
           unrolled<kVector>([&](int e) { z[e] = fma(z[e], terms.row_scale, bias); });
-        } else if (!kLean) {
+        } else if (!kSpecialized) {
           rarely(bool{in.shortcut}, [&] {
-            const Held shortcut = row.read(kShortcut);
+            const Fragment shortcut = row.read(kShortcut);
             unrolled<kVector>([&](int e) { z[e] += shortcut[e]; });
           });
         }
@@ -85,24 +90,27 @@ struct ColumnNormBackwardOp {
       }
       return terms;
     };
-    const auto write = [&](auto row, Terms terms, const PerColumn<Held, 2>& line) {
-      if (!kInner && !kLean && __builtin_expect(bool{problem.dshortcut}, false))
+    const bool depends_on_x = problem.dx_depends_on_x();
+    const auto write = [&](auto row, Terms terms, const OfDx& of_dx) {
+      if (!kInner && !kSpecialized && __builtin_expect(bool{problem.dshortcut}, false))
         row.write(problem.dshortcut, terms.dz);
-      if (!kLean && !problem.dx) return;
+      if (!kSpecialized && !problem.dx) return;
       unrolled<kVector>([&](int e) {
-        const Real factor = numbers[kRstd][e] * (kInner ? terms.row_scale : numbers[kScale][e]);
-        const Real rest = fma(terms.centred[e], line[kSlope][e], line[kShift][e]);
-        terms.dz[e] = fma(terms.dz[e], factor, rest);
+        const Real scale = kInner ? terms.row_scale : numbers[kTwiceScale][e] / 2;
+        terms.dz[e] = fma(terms.dz[e], numbers[kRstd][e] * scale, of_dx[kShift][e]);
+        if (kInner || kSpecialized || depends_on_x)
+          terms.dz[e] = fma(terms.half_centered[e], of_dx[kTwiceSlope][e], terms.dz[e]);
       });
       row.write(problem.dx, terms.dz);
     };
 
     Summary sums;
-    if (kInner || kLean || problem.summarizes()) {
+    if (kInner || kSpecialized || problem.reduces()) {
       const auto of_part = [&] {
         // With given statistics, nothing has to wait for the sums.
-        const bool writes = !kInner && !kLean && in.is_given() && (problem.dx || problem.dshortcut);
-        const PerColumn<Held, 2> line = writes ? spread_line({}) : PerColumn<Held, 2>{};
+        const bool writes =
+            !kInner && !kSpecialized && in.is_given() && (problem.dx || problem.dshortcut);
+        const OfDx of_dx = writes ? spread_gradient({}) : OfDx{};
         PerColumn<Summary, kVector> each{};
         Activations<Math<Real>>::with(in.activation, [&]<typename Function>(Function function) {
           slab.for_rows([&](auto row) {
@@ -111,19 +119,19 @@ struct ColumnNormBackwardOp {
               row.replace(kDy, terms.dz);
             unrolled<kVector>([&](int e) {
               const Real g = terms.dz[e] * terms.row_scale;
-              each[e] = {each[e].g + g, fma(g, terms.centred[e], each[e].g_normalised)};
+              each[e] = {each[e].g + g, fma(g, terms.half_centered[e], each[e].g_normalized)};
             });
-            if (__builtin_expect(writes, false)) write(row, terms, line);
+            if (__builtin_expect(writes, false)) write(row, terms, of_dx);
           });
         });
-        const Summary pooled = slab.pool(each);
-        return Summary{pooled.g, fma(channel.shift, pooled.g, pooled.g_normalised)};
+        const Summary reduced = slab.reduce_columns(each);
+        return Summary{reduced.g, fma(channel.shift, reduced.g, 2 * reduced.g_normalized)};
       };
-      if (!slab.summarize(WithScale{problem, channel.scale}, sums, of_part)) return;
-      if (!kLean && !problem.applies()) return;
+      if (!slab.reduce(WithScale{problem, channel.scale}, sums, of_part)) return;
+      if (!kSpecialized && !problem.applies()) return;
     }
 
-    const PerColumn<Held, 2> line = spread_line(sums);
+    const OfDx of_dx = spread_gradient(sums);
     const auto row_sums = slab.row_sums();
     Activations<Math<Real>>::with(kKeepsDz ? Activation::kNone : in.activation, [&](auto function) {
       slab.for_rows([&](auto row) {
@@ -131,37 +139,38 @@ struct ColumnNormBackwardOp {
         if (kInner && slab.sums_rows()) {
           Real dscale = 0, dbias = 0;
           unrolled<kVector>([&](int e) {
-            dscale = fma(terms.dz[e], terms.centred[e] + numbers[kBias][e], dscale);
+            dscale =
+                fma(terms.dz[e], fma(terms.half_centered[e], Real{2}, numbers[kBias][e]), dscale);
             dbias += terms.dz[e];
           });
           row_sums.add(row, dscale, dbias);
         }
-        write(row, terms, line);
+        write(row, terms, of_dx);
       });
     });
     if (kInner && slab.sums_rows()) row_sums.finish();
   }
 };
 
-template <typename Types, int kColumns, bool kLean>
-using ByChannel = ColumnNormBackwardOp<Types, kColumns, kLean, false>;
-template <typename Types, int kColumns, bool kLean>
-using ByRow = ColumnNormBackwardOp<Types, kColumns, kLean, true>;
+template <typename Types, int kColumns, bool kSpecialized>
+using ByChannel = ColumnNormBackwardOp<Types, kColumns, kSpecialized, false>;
+template <typename Types, int kColumns, bool kSpecialized>
+using ByRow = ColumnNormBackwardOp<Types, kColumns, kSpecialized, true>;
 
 }  // namespace
 
 void run(const ColumnNormBackward& norm, Workspace workspace, Stream stream) {
-  if (try_row_moments_backward(norm, workspace, stream)) return;
-  const Buffer streams[] = {norm.in.x, norm.dy, norm.in.shortcut};
+  if (is_of_row_moments(norm)) return run_row_moments_backward(norm, workspace, stream);
+  const Buffer inputs[] = {norm.in.x, norm.dy, norm.in.shortcut};
   const Buffer results[] = {norm.dx, norm.dshortcut};
   const Buffer row_sums[] = {norm.dscale, norm.dbias};
   const ColumnJob job{.layout = norm.in.layout,
-                      .streams = streams,
+                      .inputs = inputs,
                       .results = results,
-                      .summarizes = norm.summarizes(),
+                      .reduces = norm.reduces(),
                       .applies = norm.applies(),
-                      .is_usual = norm.dy && norm.dx && !norm.in.shortcut && !norm.dshortcut &&
-                                  !norm.dmean && !norm.dvariance,
+                      .can_specialize = norm.dy && norm.dx && !norm.in.shortcut &&
+                                        !norm.dshortcut && !norm.dmean && !norm.dvariance,
                       .has_row_numbers = norm.in.is_inner(),
                       .row_sums = {row_sums, norm.in.is_inner() ? 2u : 0u}};
   norm.in.is_inner() ? run_columns<ByRow>(norm, job, workspace, stream)

@@ -1,5 +1,5 @@
 // Group, instance and batch norm, moments, and norms over an inner axis, forward.
-#include "cuda/engine/columns.cuh"
+#include "cuda/columns/op.cuh"
 #include "cuda/ops/ops.h"
 #include "cuda/ops/row_affine.cuh"
 #include "cuda/ops/variants.cuh"
@@ -7,50 +7,57 @@
 namespace jaxnorm::gpu {
 namespace {
 
-template <typename StoredTypes, int kColumns, bool kIsLean, bool kInner>
+template <typename StoredTypes, int kColumns, bool kIsSpecialized, bool kInner>
 struct ColumnNormForwardOp {
   using Types = StoredTypes;
   using Real = typename Types::Real;
   using Summary = Moments<Real>;
   using Search = MomentsSearch<Real>;
   enum { kX, kShortcut };
-  static constexpr bool kLean = kIsLean;
-  static constexpr int kStreams = kInner || kLean ? 1 : 2, kVector = kColumns, kBlocks = 3;
+  static constexpr bool kSpecialized = kIsSpecialized;
+  static constexpr int kInputs = kInner || kSpecialized ? 1 : 2, kVector = kColumns, kBlocks = 3;
 
   ColumnNormForward problem;
 
   template <typename Slab>
   JAXNORM_DEVICE void operator()(Slab& slab) const {
     const ColumnInput& in = problem.in;
-    const bool given = !kInner && !kLean && in.is_given();
+    const bool given = !kInner && !kSpecialized && in.is_given();
     ChannelOperands<Real> operands;
     if (!kInner && slab.has_channel())
       operands = {in, slab.outer(), slab.channel(), slab.group(), given};
     const RowAffine<Real, kInner> affine(in, slab);
 
     Summary moments;
+    bool may_be_huge = true;
     if (!given) {
-      if (slab.measures()) moments = measure(slab);
+      if (slab.measures()) moments = measure(slab, may_be_huge);
       if (!slab.has_groups() && !slab.join_later(problem, moments)) return;
       if (slab.has_groups() && slab.leads_group())
         problem.close_group(slab.outer(), slab.group(), moments);
     }
-    if (!kLean && !problem.y) return;
+    if (!kSpecialized && !problem.y) return;
 
-    const auto numbers = slab.spread([&] {
+    ChannelCoefficients<Real> channel;
+    if (slab.has_channel()) {
       if (!given) operands.set_stats(moments, problem.epsilon);
-      const ChannelLine<Real> line(in, operands);
-      return array_of(line.mean, line.rstd * line.scale, line.bias);
-    });
+      channel = {in, operands};
+    }
+    // The whole block shares one prescale: one for each column would take registers.
+    const bool huge = may_be_huge && !all_threads(!slab.has_channel() || !channel.is_huge());
+    const Real prescale = channel.prescale(huge);
+    const auto numbers = slab.spread_after_barrier(
+        array_of(-channel.mean * prescale, channel.slope(huge), channel.bias));
     Activations<Math<Real>>::with(in.activation, [&](auto function) {
       slab.for_rows([&](auto row) {
         auto z = row.read(kX);
-        unrolled<kVector>(
-            [&](int e) { z[e] = fma(z[e] - numbers[0][e], numbers[1][e], numbers[2][e]); });
+        unrolled<kVector>([&](int e) {
+          z[e] = fma(fma(z[e], prescale, numbers[0][e]), numbers[1][e], numbers[2][e]);
+        });
         if (kInner) {
           const Real scale = affine.scale(row.index()), bias = affine.bias(row.index());
           unrolled<kVector>([&](int e) { z[e] = fma(z[e], scale, bias); });
-        } else if (!kLean) {
+        } else if (!kSpecialized) {
           rarely(bool{in.shortcut}, [&] {
             const auto shortcut = row.read(kShortcut);
             unrolled<kVector>([&](int e) { z[e] += shortcut[e]; });
@@ -62,12 +69,14 @@ struct ColumnNormForwardOp {
     });
   }
 
-  // The moments of the group if the launch sees it whole, and otherwise of the channel's part.
+  // The moments of the group if the launch sees it whole, and otherwise of the channel's part. It
+  // ends with a barrier. A huge deviation overflows the first sums, and so has `retried` set.
   template <typename Slab>
-  JAXNORM_DEVICE Summary measure(Slab& slab) const {
+  JAXNORM_DEVICE Summary measure(Slab& slab, bool& retried) const {
     const ColumnInput& in = problem.in;
     const bool whole = slab.has_groups();
-    // Whole groups start from 0, since they are on chip or short. A part is dear to read again.
+    // A whole group is cheap to read again, so its first pivot is 0. A part is not, and samples
+    // one.
     Search search;
     if (!whole && in.centered() && slab.has_channel()) search.start(samples(slab).element);
 #pragma unroll 1
@@ -88,13 +97,14 @@ struct ColumnNormForwardOp {
         const auto numbers = slab.spread([&] { return array_of(search.shrink, -search.pivot); });
         add_up([&](Real x, int e) { return fma(x, numbers[0][e], numbers[1][e]); });
       }
-      PowerSums<Real> sums = slab.pool(each);
+      PowerSums<Real> sums = slab.reduce_columns(each);
       if (whole) sums = slab.join(sums, [](auto of_channel, bool) { return of_channel; });
       bool settled = true;
       if (slab.has_channel()) {
         const Count<Real> count = whole ? slab.group_count() : Count<Real>(slab.count());
         settled = search.take(sums, count, in.centered());
       }
+      retried = attempt > 0;
       if (all_threads(settled)) break;
     }
     return search.moments;
@@ -113,10 +123,10 @@ struct ColumnNormForwardOp {
   }
 };
 
-template <typename Types, int kColumns, bool kLean>
-using ByChannel = ColumnNormForwardOp<Types, kColumns, kLean, false>;
-template <typename Types, int kColumns, bool kLean>
-using ByRow = ColumnNormForwardOp<Types, kColumns, kLean, true>;
+template <typename Types, int kColumns, bool kSpecialized>
+using ByChannel = ColumnNormForwardOp<Types, kColumns, kSpecialized, false>;
+template <typename Types, int kColumns, bool kSpecialized>
+using ByRow = ColumnNormForwardOp<Types, kColumns, kSpecialized, true>;
 
 }  // namespace
 
@@ -125,13 +135,13 @@ void run(const ColumnNormForward& norm, Workspace workspace, Stream stream) {
   const ColumnLayout& layout = in.layout;
   if (in.kind == ColumnNorm::kGroups && !norm.y && layout.before == 1)
     return run_row_moments(norm, workspace, stream);
-  const Buffer streams[] = {in.x, in.shortcut};
+  const Buffer inputs[] = {in.x, in.shortcut};
   const ColumnJob job{.layout = layout,
-                      .streams = streams,
+                      .inputs = inputs,
                       .results = {&norm.y, 1},
-                      .summarizes = !in.is_given(),
+                      .reduces = !in.is_given(),
                       .applies = bool{norm.y},
-                      .is_usual = !in.shortcut,
+                      .can_specialize = !in.shortcut,
                       .has_row_numbers = in.is_inner()};
   in.is_inner() ? run_columns<ByRow>(norm, job, workspace, stream)
                 : run_columns<ByChannel>(norm, job, workspace, stream);

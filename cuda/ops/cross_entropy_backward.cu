@@ -1,21 +1,23 @@
 // Cross-entropy, backward.
-#include "cuda/engine/rows.cuh"
 #include "cuda/ops/logits.cuh"
 #include "cuda/ops/ops.h"
 #include "cuda/ops/variants.cuh"
+#include "cuda/rows/op.cuh"
 
 namespace jaxnorm::gpu {
 namespace {
 
 template <typename StoredTypes>
 struct CrossEntropyBackwardOp {
+  using Problem = CrossEntropyBackward;
   using Types = StoredTypes;
   using Real = typename Types::Real;
   using Summaries = std::tuple<>;
-  enum { kLogits, kStreams };
-  static constexpr int kMaxPacks = max_packs<Types>(4, 2);
-  static constexpr int kSoloPacks = max_packs<Types>(3, 2);
-  static constexpr bool kMasksOverhang = true;  // Nothing is summed.
+  enum { kLogits, kInputs };
+  static constexpr RowTraits kTraits{.types = Types::kClass,
+                                     .max_packs = max_packs<Types>(4, 2),
+                                     .thread_per_row_packs = max_packs<Types>(3, 2),
+                                     .masks_overhang = true};
 
   CrossEntropyBackward loss;
   SoftCap<Real> cap;
@@ -28,39 +30,39 @@ struct CrossEntropyBackwardOp {
         smoothing(loss.classes.smoothing),
         spread(loss.classes.smoothing / loss.classes.layout.width) {}
 
-  template <typename Walk>
-  JAXNORM_DEVICE void operator()(Walk& walk) const {
-    using Held = typename Walk::Held;
+  template <WalkingRows Rows>
+  JAXNORM_DEVICE void operator()(Rows& rows) const {
+    using Fragment = typename Rows::Fragment;
     const Classes& classes = loss.classes;
-    RowReader<Walk, Real, 4> saved(walk, {classes.saved.maximum.data, classes.saved.log_sum.data,
+    RowReader<Rows, Real, 4> saved(rows, {classes.saved.maximum.data, classes.saved.log_sum.data,
                                           loss.dloss.data, loss.dlogsumexp.data});
-    RowReader<Walk, int32_t, 1> labels(walk, {classes.labels.data});
+    RowReader<Rows, int32_t, 1> labels(rows, {classes.labels.data});
 
-    while (walk.next_row()) {
-      const auto numbers = saved.read(walk);
-      const int32_t label = labels.read(walk)[0];
+    while (rows.next_row()) {
+      const auto numbers = saved.read(rows);
+      const int32_t label = labels.read(rows)[0];
       const Real maximum = numbers[0], shift = numbers[1] * -kLog2E<Real>;
       const ClassWeights<Real> weights(classes, smoothing, spread, label, numbers[2], numbers[3]);
       const auto gradients = [&](auto logit) {
-        Held d;
-        unrolled<Held::kSize>([&](int i) {
+        Fragment d;
+        unrolled<Fragment::kSize>([&](int i) {
           const Real p = Math<Real>::exp2(fma(logit(i) - maximum, kLog2E<Real>, shift));
           d[i] = fma(p, weights.of_probability, -weights.of_class);
         });
-        walk.at_column(label, [&](int i) { d[i] -= weights.of_label; });
+        rows.at_column(label, [&](int i) { d[i] -= weights.of_label; });
         return d;
       };
-      Held x = walk.read(kLogits), d;
+      Fragment x = rows.read(kLogits), d;
       if (weights.is_zero) {
         d = {};
       } else if (cap) {
-        unrolled<Held::kSize>([&](int i) { x[i] = cap.tanh(x[i]); });
+        unrolled<Fragment::kSize>([&](int i) { x[i] = cap.tanh(x[i]); });
         d = gradients([&](int i) { return cap.logit(x[i]); });
-        unrolled<Held::kSize>([&](int i) { d[i] *= fma(-x[i], x[i], Real{1}); });
+        unrolled<Fragment::kSize>([&](int i) { d[i] *= fma(-x[i], x[i], Real{1}); });
       } else {
         d = gradients([&](int i) { return x[i]; });
       }
-      walk.write(loss.dlogits, d);
+      rows.write(loss.dlogits, d);
     }
   }
 };
@@ -68,13 +70,11 @@ struct CrossEntropyBackwardOp {
 }  // namespace
 
 void run(const CrossEntropyBackward& loss, Workspace workspace, Stream stream) {
-  const RowJob job{.layout = loss.classes.layout,
-                   .arithmetic = arithmetic_type(loss.dlogits.dtype),
-                   .streams = {&loss.classes.logits, 1},
-                   .results = {&loss.dlogits, 1},
-                   .sums = {},
-                   .summaries = 0,
-                   .tuning = kPlainTuning};
+  const RowJob job{.op = RowOp::kCrossEntropyBackward,
+                   .layout = loss.classes.layout,
+                   .dtype = loss.dlogits.dtype,
+                   .inputs = {&loss.classes.logits, 1},
+                   .results = {&loss.dlogits, 1}};
   const auto launch = [&]<typename Types>(Types) {
     run_rows(CrossEntropyBackwardOp<Types>(loss), job, workspace, stream);
   };

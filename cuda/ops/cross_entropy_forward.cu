@@ -1,14 +1,15 @@
 // Cross-entropy, forward.
-#include "cuda/engine/fold.cuh"
 #include "cuda/ops/logits.cuh"
 #include "cuda/ops/ops.h"
 #include "cuda/ops/variants.cuh"
+#include "cuda/rows/op.cuh"
 
 namespace jaxnorm::gpu {
 namespace {
 
 template <typename StoredTypes>
 struct CrossEntropyForwardOp {
+  using Problem = CrossEntropyForward;
   using Types = StoredTypes;
   using Real = typename Types::Real;
   using Summary = ClassSums<Real>;
@@ -22,9 +23,9 @@ struct CrossEntropyForwardOp {
         cap(loss.classes.soft_cap),
         per_class(loss.classes.smoothing > 0 ? 1.0 / loss.classes.layout.width : 0) {}
 
-  template <typename Held>
-  JAXNORM_DEVICE void add(Summary& sums, Held& z, uint32_t inside) const {
-    constexpr int kSize = Held::kSize;
+  template <typename Fragment>
+  JAXNORM_DEVICE void add(Summary& sums, Fragment& z, uint32_t inside) const {
+    constexpr int kSize = Fragment::kSize;
     const bool whole = __popc(inside) == kSize;
     if (cap) unrolled<kSize>([&](int i) { z[i] = cap.logit(cap.tanh(z[i])); });
     if (!whole) unrolled<kSize>([&](int i) { z[i] = inside >> i & 1 ? z[i] : -kInfinity<Real>; });
@@ -33,8 +34,9 @@ struct CrossEntropyForwardOp {
     const Real sum = sum_of<kSize>([&](int i) { return exp_below(z[i], maximum); });
     if (per_class > 0) {
       if (!whole) unrolled<kSize>([&](int i) { z[i] = inside >> i & 1 ? z[i] : maximum; });
-      sums.gap = sums.gap_below(maximum) +
-                 sum_of<kSize>([&](int i) { return (maximum - z[i]) * per_class; });
+      sums.half_gap = sums.half_gap_below(maximum) + sum_of<kSize>([&](int i) {
+                        return fma(z[i], Real{-0.5}, maximum / 2) * per_class;
+                      });
       sums.share += __popc(inside) * per_class;
     }
     sums.exps = {maximum, fma(sums.exps.sum, exp_below(sums.exps.maximum, maximum), sum)};
@@ -72,9 +74,12 @@ struct CrossEntropyForwardOp {
 
 void run(const CrossEntropyForward& loss, Workspace workspace, Stream stream) {
   const Classes& classes = loss.classes;
+  const RowJob job{.op = RowOp::kCrossEntropyForward,
+                   .layout = classes.layout,
+                   .dtype = classes.logits.dtype,
+                   .inputs = {&classes.logits, 1}};
   const auto launch = [&]<typename Types>(Types) {
-    run_fold(CrossEntropyForwardOp<Types>(loss), classes.logits, classes.layout.rows(),
-             classes.layout.width, kSteadyFoldPacks, workspace, stream);
+    reduce_rows(CrossEntropyForwardOp<Types>(loss), job, workspace, stream);
   };
   with_types({classes.logits}, true, launch, launch);
 }

@@ -1,8 +1,8 @@
 // Dropout with a bias, and with an activation or a gate, backward.
-#include "cuda/engine/rows.cuh"
 #include "cuda/ops/branch.cuh"
 #include "cuda/ops/ops.h"
 #include "cuda/ops/variants.cuh"
+#include "cuda/rows/op.cuh"
 
 namespace jaxnorm::gpu {
 namespace {
@@ -12,40 +12,43 @@ constexpr unsigned kActivatedParts = kBias | kActivation | kMask;
 
 template <typename StoredTypes, unsigned kParts>
 struct DropoutBackwardOp {
+  using Problem = DropoutBackward;
   using Types = StoredTypes;
   using Real = typename Types::Real;
   using Summaries = std::tuple<>;
   enum { kDtotal, kX };
-  static constexpr int kStreams = kParts == kLinearParts ? 1 : 2;
-  static constexpr int kMaxPacks = max_packs<Types>(kParts == kLinearParts ? 4 : 2, 1);
-  static constexpr bool kNeverNarrow = true;
+  static constexpr int kInputs = kParts == kLinearParts ? 1 : 2;
+  static constexpr RowTraits kTraits{
+      .types = Types::kClass,
+      .max_packs = max_packs<Types>(kParts == kLinearParts ? 4 : 2, 1),
+      .quads = false};
 
   DropoutBackward add;
 
-  template <typename Walk>
-  JAXNORM_DEVICE void operator()(Walk& walk) const {
-    BranchGradient<kParts, kX, 0, Walk> branch(walk, add);
-    while (walk.next_row()) branch.emit(walk, walk.read(kDtotal));
-    branch.store_sums(walk);
+  JAXNORM_INLINE ParameterList<2> parameters() const {
+    return {&add.branch.bias, &add.branch.gate};
+  }
+
+  template <FullRows Rows>
+  JAXNORM_DEVICE void operator()(Rows& rows) const {
+    const auto [bias, gate] = ColumnParameter::all_of(*this);
+    BranchGradient<kParts, kX, 0, Rows> branch(rows, add, bias, gate);
+    while (rows.next_row()) branch.emit(rows, rows.read(kDtotal));
+    branch.store_sums(rows);
   }
 };
 
 }  // namespace
 
 void run(const DropoutBackward& add, Workspace workspace, Stream stream) {
-  const Buffer streams[] = {add.dtotal, add.branch.x};
-  const bool sums = add.sums[DropoutBackward::kDbias] || add.sums[DropoutBackward::kDgate];
-  const RowTuning& computes_much = sums ? kBusyColumnSumTuning : kActivationTuning;
-  const RowTuning& computes_little = sums                             ? kColumnSumTuning
-                                     : size_of(add.dtotal.dtype) == 2 ? kPlainTuning
-                                                                      : kDropoutTuning;
-  const RowJob job{.layout = add.layout,
-                   .arithmetic = arithmetic_type(add.dtotal.dtype),
-                   .streams = streams,
+  const Buffer inputs[] = {add.dtotal, add.branch.x};
+  const RowJob job{.op = RowOp::kDropoutBackward,
+                   .options = option::when(bool{add.branch.x}, option::kActivation),
+                   .layout = add.layout,
+                   .dtype = add.dtotal.dtype,
+                   .inputs = inputs,
                    .results = {&add.dx, 1},
-                   .sums = add.sums,
-                   .summaries = 0,
-                   .tuning = add.branch.x ? computes_much : computes_little};
+                   .sums = add.sums};
   with_types(
       {add.dtotal, add.branch.x, add.dx}, !(parts_of(add) & ~kActivatedParts),
       [&]<typename Types>(Types) {

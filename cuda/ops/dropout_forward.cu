@@ -1,8 +1,8 @@
 // Dropout with a bias, and with an activation or a gate and a residual, forward.
-#include "cuda/engine/rows.cuh"
 #include "cuda/ops/branch.cuh"
 #include "cuda/ops/ops.h"
 #include "cuda/ops/variants.cuh"
+#include "cuda/rows/op.cuh"
 
 namespace jaxnorm::gpu {
 namespace {
@@ -12,23 +12,31 @@ constexpr unsigned kAddedParts = kBias | kGate | kMask;
 
 template <typename StoredTypes, unsigned kParts>
 struct DropoutForwardOp {
+  using Problem = DropoutForward;
   using Types = StoredTypes;
   using Real = typename Types::Real;
   using Summaries = std::tuple<>;
   enum { kX, kResidual };
-  static constexpr int kStreams = kParts == kAloneParts ? 1 : 2;
-  static constexpr int kMaxPacks = max_packs<Types>(kParts == kAloneParts ? 4 : 2, 2);
-  static constexpr bool kNeverNarrow = true;
+  static constexpr int kInputs = kParts == kAloneParts ? 1 : 2;
+  static constexpr RowTraits kTraits{
+      .types = Types::kClass,
+      .max_packs = max_packs<Types>(kParts == kAloneParts ? 4 : 2, 2),
+      .quads = false};
 
   DropoutForward add;
 
-  template <typename Walk>
-  JAXNORM_DEVICE void operator()(Walk& walk) const {
-    using Held = typename Walk::Held;
-    BranchValue<kParts, Walk> branch(walk, add.branch);
-    while (walk.next_row()) {
-      const bool adds = kStreams > 1 && (Types::kUniform || add.residual);
-      walk.write(add.total, branch.add_to(adds ? walk.read(kResidual) : Held{}, walk.read(kX)));
+  JAXNORM_INLINE ParameterList<2> parameters() const {
+    return {&add.branch.bias, &add.branch.gate};
+  }
+
+  template <FullRows Rows>
+  JAXNORM_DEVICE void operator()(Rows& rows) const {
+    using Fragment = typename Rows::Fragment;
+    const auto [bias, gate] = ColumnParameter::all_of(*this);
+    BranchValue<kParts, Rows> branch(rows, add.branch, bias, gate);
+    while (rows.next_row()) {
+      const bool adds = kInputs > 1 && (Types::kUniform || add.residual);
+      rows.write(add.total, branch.add_to(adds ? rows.read(kResidual) : Fragment{}, rows.read(kX)));
     }
   }
 };
@@ -37,15 +45,14 @@ struct DropoutForwardOp {
 
 void run(const DropoutForward& add, Workspace workspace, Stream stream) {
   if (!add.total) return;
-  const Buffer streams[] = {add.branch.x, add.residual};
+  const Buffer inputs[] = {add.branch.x, add.residual};
   const RowJob job{
+      .op = RowOp::kDropoutForward,
+      .options = option::when(add.branch.activation != Activation::kNone, option::kActivation),
       .layout = add.layout,
-      .arithmetic = arithmetic_type(add.total.dtype),
-      .streams = streams,
-      .results = {&add.total, 1},
-      .sums = {},
-      .summaries = 0,
-      .tuning = add.branch.activation != Activation::kNone ? kActivationTuning : kDropoutTuning};
+      .dtype = add.total.dtype,
+      .inputs = inputs,
+      .results = {&add.total, 1}};
   with_types(
       {add.branch.x, add.residual, add.total},
       !(parts_of(add.branch) & ~(add.residual ? kAddedParts : kAloneParts)),

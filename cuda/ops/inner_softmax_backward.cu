@@ -1,19 +1,19 @@
 // Softmax and log-softmax over an inner axis, backward.
-#include "cuda/engine/columns.cuh"
+#include "cuda/columns/op.cuh"
 #include "cuda/ops/logits.cuh"
 #include "cuda/ops/ops.h"
 
 namespace jaxnorm::gpu {
 namespace {
 
-template <typename StoredTypes, int kColumns, bool kIsLean>
+template <typename StoredTypes, int kColumns, bool kIsSpecialized>
 struct InnerSoftmaxBackwardOp {
   using Types = StoredTypes;
   using Real = typename Types::Real;
   using Summary = Sum<Real>;
-  enum { kInput, kDy, kStreams };
+  enum { kInput, kDy, kInputs };
   static constexpr int kVector = kColumns, kBlocks = 3;
-  static constexpr bool kLean = kIsLean;
+  static constexpr bool kSpecialized = kIsSpecialized;
 
   InnerSoftmaxBackward problem;
 
@@ -45,10 +45,10 @@ struct InnerSoftmaxBackwardOp {
         if (!problem.log) weigh(d, probabilities(row));
         unrolled<kVector>([&](int e) { each[e].value += d[e]; });
       });
-      return slab.pool(each);
+      return slab.reduce_columns(each);
     };
     Summary sum;
-    if (!slab.summarize(problem, sum, of_part)) return;
+    if (!slab.reduce(problem, sum, of_part)) return;
 
     const auto total = slab.spread([&] { return array_of(sum.value); })[0];
     slab.for_rows([&](auto row) {
@@ -64,11 +64,11 @@ struct InnerSoftmaxBackwardOp {
 }  // namespace
 
 void run(const InnerSoftmaxBackward& softmax, Workspace workspace, Stream stream) {
-  const Buffer streams[] = {softmax.input, softmax.dy};
+  const Buffer inputs[] = {softmax.input, softmax.dy};
   const ColumnJob job{.layout = softmax.layout,
-                      .streams = streams,
+                      .inputs = inputs,
                       .results = {&softmax.dx, 1},
-                      .summarizes = true,
+                      .reduces = true,
                       .applies = true};
   run_columns<InnerSoftmaxBackwardOp>(softmax, job, workspace, stream);
 }

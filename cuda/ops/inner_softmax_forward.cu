@@ -1,19 +1,19 @@
 // Softmax and log-softmax over an inner axis, forward.
-#include "cuda/engine/columns.cuh"
+#include "cuda/columns/op.cuh"
 #include "cuda/ops/logits.cuh"
 #include "cuda/ops/ops.h"
 
 namespace jaxnorm::gpu {
 namespace {
 
-template <typename StoredTypes, int kColumns, bool kIsLean>
+template <typename StoredTypes, int kColumns, bool kIsSpecialized>
 struct InnerSoftmaxForwardOp {
   using Types = StoredTypes;
   using Real = typename Types::Real;
   using Summary = ExpSum<Real>;
-  enum { kX, kStreams };
+  enum { kX, kInputs };
   static constexpr int kVector = kColumns, kBlocks = 3;
-  static constexpr bool kLean = kIsLean;
+  static constexpr bool kSpecialized = kIsSpecialized;
 
   InnerSoftmaxForward problem;
 
@@ -32,12 +32,12 @@ struct InnerSoftmaxForwardOp {
                             : Summary{each[e].maximum, each[e].sum + ratio};
         });
       });
-      Summary exps = slab.pool(each);
+      Summary exps = slab.reduce_columns(each);
       if (exps.maximum == kInfinity<Real>) exps.sum = kNan<Real>;
       return exps;
     };
     Summary exps;
-    if (!slab.summarize(problem, exps, of_part) || !problem.y) return;
+    if (!slab.reduce(problem, exps, of_part) || !problem.y) return;
 
     const auto numbers = slab.spread(
         [&] { return array_of(exps.maximum, problem.log ? exps.log_sum() : 1 / exps.sum); });
@@ -58,9 +58,9 @@ struct InnerSoftmaxForwardOp {
 
 void run(const InnerSoftmaxForward& softmax, Workspace workspace, Stream stream) {
   const ColumnJob job{.layout = softmax.layout,
-                      .streams = {&softmax.x, 1},
+                      .inputs = {&softmax.x, 1},
                       .results = {&softmax.y, 1},
-                      .summarizes = true,
+                      .reduces = true,
                       .applies = bool{softmax.y}};
   run_columns<InnerSoftmaxForwardOp>(softmax, job, workspace, stream);
 }

@@ -1,4 +1,4 @@
-// The load of softmax and cross-entropy: scale, cap, bias and masks.
+// What softmax and cross-entropy share: exponentials, the scale and the cap.
 #pragma once
 
 #include "common/softmax.h"
@@ -46,14 +46,14 @@ struct SoftCap {
 template <typename Real>
 struct LogitsSource : Logits {
   SoftCap<Real> cap;
-  Real usual_scale;
+  Real static_scale;
 
   explicit LogitsSource(const Logits& logits)
-      : Logits(logits), cap(logits.soft_cap), usual_scale(logits.fixed_scale) {}
+      : Logits(logits), cap(logits.soft_cap), static_scale(logits.fixed_scale) {}
 
-  template <typename Walk>
-  JAXNORM_DEVICE Real scale_in(const Walk& walk) const {
-    return scale ? walk.template number<Real>(scale) : usual_scale;
+  template <typename Rows>
+  JAXNORM_DEVICE Real scale_in(const Rows& rows) const {
+    return scale ? rows.template number<Real>(scale) : static_scale;
   }
 };
 
@@ -61,8 +61,8 @@ struct LogitsSource : Logits {
 
 namespace jaxnorm {
 
-// As team.cuh's, with the maximum first: one exponential in place of two at each step. It is in
-// ExpSum's namespace, where the engines find it.
+// Overloads team.cuh's. Finding the maximum first takes one exponential, where merging takes two at
+// each step. It is in ExpSum's namespace for argument-dependent lookup.
 template <typename Real>
 JAXNORM_DEVICE ExpSum<Real> merge_lanes(ExpSum<Real> value, int lanes) {
   const auto across = [&](Real number, auto combine) {

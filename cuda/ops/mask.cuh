@@ -4,26 +4,27 @@
 #include "common/dropout.h"
 #include "common/philox.h"
 #include "cuda/core/pack.cuh"
+#include "cuda/rows/interface.cuh"
 
 namespace jaxnorm::gpu {
 
-template <typename Walk>
+template <FullRows Rows>
 class Mask {
-  using Real = typename Walk::Real;
-  static constexpr int kPacks = Walk::Held::kSize / kPackSize;
+  using Real = typename Rows::Real;
+  static constexpr int kPacks = Rows::Fragment::kSize / kPackSize;
   static_assert(kPackSize == kDrawSize);
-  static constexpr int kDrawStride = Walk::kPackStride / kDrawSize;
+  static constexpr int kDrawStride = Rows::kPackStride / kDrawSize;
 
  public:
-  // Before the walk's first row.
-  JAXNORM_DEVICE Mask(const Walk& walk, const Dropout& dropout)
-      : dropout_(dropout, walk.layout(), walk.group()),
-        index_step_(walk.step_increment() * dropout_.step_stride),
-        index_(dropout_.origin + walk.first_step() * dropout_.step_stride +
-               (dropout_.by_column ? walk.first_column() : 0) - index_step_),
+  // Before the first row.
+  JAXNORM_DEVICE Mask(const Rows& rows, const Dropout& dropout)
+      : dropout_(dropout, rows.layout(), rows.group()),
+        index_step_(rows.step_increment() * dropout_.step_stride),
+        index_(dropout_.origin + rows.first_step() * dropout_.step_stride +
+               (dropout_.by_column ? rows.first_column() : 0) - index_step_),
         warp_key_{warp_max(dropout_.key[0]), warp_max(dropout_.key[1])},
-        is_usual_(dropout_.by_column && dropout_.threshold > 0 && dropout_.threshold <= 0xffff &&
-                  warp_key_[0] == dropout_.key[0] && warp_key_[1] == dropout_.key[1]) {}
+        is_fast_(dropout_.by_column && dropout_.threshold > 0 && dropout_.threshold <= 0xffff &&
+                 warp_key_[0] == dropout_.key[0] && warp_key_[1] == dropout_.key[1]) {}
 
   JAXNORM_DEVICE Real factor() const { return dropout_.factor; }
 
@@ -33,7 +34,7 @@ class Mask {
   // Calls `body(i, is_kept)` for each element of the current row.
   template <typename Body>
   JAXNORM_DEVICE void for_elements(Body body) const {
-    if (__builtin_expect(!is_usual_ || index_ % kDrawSize != 0, false)) {
+    if (__builtin_expect(!is_fast_ || index_ % kDrawSize != 0, false)) {
       const uint32_t kept = dropout_.threshold == 0 ? ~0u : kept_bits();
       return unrolled<kPacks * kPackSize>([&](int i) { body(i, kept >> i & 1); });
     }
@@ -85,9 +86,10 @@ class Mask {
   GroupDropout<Real> dropout_;
   int64_t index_step_;
   int64_t index_;  // Of the thread's first column in the current row.
-  // As a result of the whole warp, the key and its round keys go in the warp's own registers.
+  // The key as the result of a warp reduction, which makes the compiler keep it and its round keys
+  // in uniform registers.
   uint32_t warp_key_[2];
-  bool is_usual_;
+  bool is_fast_;
 };
 
 }  // namespace jaxnorm::gpu

@@ -7,36 +7,40 @@ namespace {
 
 template <typename Variant>
 struct NormBackwardOp : NormGradient<Variant> {
-  static constexpr int kStreams = NormGradient<Variant>::kNormStreams;
-  static constexpr int kMaxPacks = max_packs<typename Variant::Types>(3, 2);
-  static constexpr int kTiledPacks = lesser(kMaxPacks, 2);
-  static constexpr int kSoloPacks = 2;
+  using Problem = NormBackward;
+  static constexpr int kInputs = NormGradient<Variant>::kNormInputs;
+  static constexpr int kPacks = max_packs<typename Variant::Types>(3, 2);
+  static constexpr RowTraits kTraits{.types = Variant::Types::kClass,
+                                     .max_packs = kPacks,
+                                     .tiled_packs = lesser(kPacks, 2),
+                                     .thread_per_row_packs = 2};
 
-  template <typename Walk>
-  JAXNORM_DEVICE void operator()(Walk& walk) const {
-    this->pull_back(walk, [&](const auto& dx) { walk.write(this->norm.dx, dx); });
+  JAXNORM_INLINE ParameterList<2> parameters() const {
+    return {&this->norm.affine.scale, &this->norm.affine.bias};
+  }
+
+  template <WalkingRows Rows>
+  JAXNORM_DEVICE void operator()(Rows& rows) const {
+    const auto [scale, bias] = ColumnParameter::all_of(*this);
+    this->pull_back(rows, scale, bias, this->stored_dy(rows),
+                    [&](const auto& dx) { rows.write(this->norm.dx, dx); });
   }
 };
-
-const RowTuning& tuning_for(const NormBackward& norm) {
-  if (norm.x.dtype == Dtype::kFloat32) return kWideColumnSumTuning;
-  if (size_of(norm.x.dtype) != 2 || norm.layout.width % kPackSize != 0) return kColumnSumTuning;
-  return norm.centered ? kLayerNormBackwardTuning : kRmsNormBackwardTuning;
-}
 
 }  // namespace
 
 void run(const NormBackward& norm, Workspace workspace, Stream stream) {
-  const Buffer streams[] = {norm.x, norm.dy};
-  const RowJob job{.layout = norm.layout,
-                   .arithmetic = arithmetic_type(norm.x.dtype),
-                   .streams = streams,
+  const Buffer inputs[] = {norm.x, norm.dy};
+  const RowJob job{.op = RowOp::kNormBackward,
+                   .options = option::when(norm.centered, option::kCentered),
+                   .layout = norm.layout,
+                   .dtype = norm.x.dtype,
+                   .inputs = inputs,
                    .results = {&norm.dx, 1},
                    .sums = norm.sums,
-                   .summaries = norm.dx ? 1 : 0,
-                   .tuning = tuning_for(norm)};
+                   .summaries = norm.dx ? 1 : 0};
   with_norm_variant(
-      norm, {norm.x, norm.dy}, norm.dx && is_usual(norm), [&]<typename Variant>(Variant) {
+      norm, {norm.x, norm.dy}, norm.dx && suits_specialized(norm), [&]<typename Variant>(Variant) {
         run_rows(NormBackwardOp<Variant>{{norm, bool{norm.dx}}}, job, workspace, stream);
       });
 }

@@ -1,8 +1,8 @@
-// Layer norm and RMS norm, backward, into whatever an operation emits.
+// Layer norm and RMS norm, backward, between an operation's cotangent loader and its emitter.
 #pragma once
 
-#include "cuda/engine/rows.cuh"
 #include "cuda/ops/norm_variant.cuh"
+#include "cuda/rows/op.cuh"
 
 namespace jaxnorm::gpu {
 
@@ -12,7 +12,7 @@ struct NormGradient {
   using Real = typename Types::Real;
   using Sums = NormGradientSums<Real>;
   using Summaries = std::tuple<Sums>;
-  enum { kX, kDy, kNormStreams };
+  enum { kX, kDy, kNormInputs };
   static constexpr bool kGeneral = Variant::kGeneral;
 
   NormBackward norm;
@@ -22,81 +22,92 @@ struct NormGradient {
   NormGradient(const NormBackward& norm, bool emits)
       : norm(norm), emits(emits), per_column(1 / static_cast<Real>(norm.layout.width)) {}
 
-  // `emit(dx)` takes each row's gradient.
-  template <typename Walk, typename Emit>
-  JAXNORM_DEVICE void pull_back(Walk& walk, Emit emit) const {
-    using Held = typename Walk::Held;
-    const bool centered = Variant::centered(norm.centered);
-    RowReader<Walk, Real, 3> saved(
-        walk, {norm.stats.rstd.data, norm.stats.mean.data, norm.stats.correction.data});
-    const bool activated = kGeneral && norm.affine.activation != Activation::kNone;
-    const Held bias = activated ? walk.columns(norm.affine.bias) : Held{};
-    const Held scale = walk.factors(norm.affine.scale, norm.affine.scale_offset);
-    Held dscale{}, dbias{};
+  // The loader of a cotangent that is in memory.
+  template <WalkingRows Rows>
+  JAXNORM_DEVICE static auto stored_dy(const Rows& rows) {
+    return [&]() JAXNORM_INLINE_LAMBDA { return rows.read(kDy); };
+  }
 
-    while (walk.next_row()) {
-      const auto stats = saved.read(walk);
-      const Real rstd = stats[0], mean = stats[1], shift = -stats[2] * rstd;
-      Held normalised = walk.read(kX);
-      unrolled<Held::kSize>([&](int i) {
-        normalised[i] =
-            centered || kGeneral ? fma(normalised[i] - mean, rstd, shift) : normalised[i] * rstd;
+  // `load_dy()` gives the cotangent of the current row's y, and `emit(dx)` takes its gradient.
+  template <WalkingRows Rows, typename LoadDy, typename Emit>
+  JAXNORM_DEVICE void pull_back(Rows& rows, ColumnParameter scales, ColumnParameter biases,
+                                LoadDy load_dy, Emit emit) const {
+    using Fragment = typename Rows::Fragment;
+    const bool centered = Variant::centered(norm.centered);
+    RowReader<Rows, Real, 3> saved(
+        rows, {norm.stats.rstd.data, norm.stats.mean.data, norm.stats.correction.data});
+    const bool activated = kGeneral && norm.affine.activation != Activation::kNone;
+    const Fragment bias = activated ? rows.columns(biases) : Fragment{};
+    const Fragment scale = rows.factors(scales, norm.affine.scale_offset);
+    Fragment dscale{}, dbias{};
+
+    while (rows.next_row()) {
+      const auto stats = saved.read(rows);
+      const Real rstd = stats[0], mean = stats[1];
+      // With a mean this many deviations from 0, the zeros outside the row would normalise to
+      // infinity and spoil the sums. Only a constant row has such a mean, and its values normalise
+      // to 0 with any factor.
+      const bool is_constant = abs(mean * rstd) > Real{0x1p100};
+      const Standardizer<Real> standardize(mean, stats[2], is_constant ? 0 : rstd);
+      Fragment normalized = rows.read(kX);
+      unrolled<Fragment::kSize>([&](int i) {
+        normalized[i] = centered || kGeneral ? standardize(normalized[i]) : normalized[i] * rstd;
       });
 
-      Held g = !kGeneral || norm.dy ? walk.read(kDy) : Held{};
+      Fragment g = !kGeneral || norm.dy ? load_dy() : Fragment{};
       if (activated) {
         Activations<Math<Real>>::with(norm.affine.activation, [&](auto function) {
-          unrolled<Held::kSize>([&](int i) {
-            g[i] = function.pull_back(fma(normalised[i], scale[i], bias[i]), g[i]);
+          unrolled<Fragment::kSize>([&](int i) {
+            g[i] = function.pull_back(fma(normalized[i], scale[i], bias[i]), g[i]);
           });
         });
       }
-      unrolled<Held::kSize>([&](int i) {
-        dscale[i] = fma(g[i], normalised[i], dscale[i]);
+      unrolled<Fragment::kSize>([&](int i) {
+        dscale[i] = fma(g[i], normalized[i], dscale[i]);
         dbias[i] += g[i];
         g[i] *= scale[i];
       });
       if (kGeneral && !emits) continue;
 
       Sums sums;
-      if (!walk.summarize(sums, [&] { return pooled_sums(walk, g, normalised, centered); }))
-        continue;
-      NormGradientLine<Real> line(sums, rstd, per_column);
-      if (kGeneral && walk.has_row()) line.add_stats_cotangents(norm, walk.row(), rstd, per_column);
-      if constexpr (Variant::kHasBias && Held::kSize > 2 * kPackSize) {
-        // Beside two sums, registers cannot also keep g.
+      if (!rows.reduce(sums, [&] { return cluster_sums(rows, g, normalized, centered); })) continue;
+      GradientCoefficients<Real> of_dx(sums, rstd, per_column);
+      if (kGeneral && rows.has_row())
+        of_dx.add_stats_cotangents(norm, rows.row(), rstd, per_column);
+      if constexpr (Variant::kHasBias && Fragment::kSize > 2 * kPackSize) {
+        // With two column sums in registers, g would spill. It is read again from shared memory.
         compiler_fence();
-        g = walk.read(kDy);
-        unrolled<Held::kSize>([&](int i) { g[i] *= scale[i]; });
+        g = load_dy();
+        unrolled<Fragment::kSize>([&](int i) { g[i] *= scale[i]; });
       }
-      unrolled<Held::kSize>(
-          [&](int i) { g[i] = fma(normalised[i], line.slope, fma(g[i], rstd, line.shift)); });
+      unrolled<Fragment::kSize>(
+          [&](int i) { g[i] = fma(normalized[i], of_dx.slope, fma(g[i], rstd, of_dx.shift)); });
       emit(g);
     }
-    walk.store_sum(NormBackward::kDscale, dscale);
-    if (Variant::kHasBias) walk.store_sum(NormBackward::kDbias, dbias);
+    rows.store_sum(NormBackward::kDscale, dscale);
+    if (Variant::kHasBias) rows.store_sum(NormBackward::kDbias, dbias);
   }
 
  private:
-  template <typename Walk, typename Held>
-  JAXNORM_DEVICE static Sums pooled_sums(Walk& walk, const Held& g, const Held& normalised,
-                                         bool centered) {
+  template <typename Rows, typename Fragment>
+  JAXNORM_DEVICE static Sums cluster_sums(Rows& rows, const Fragment& g, const Fragment& normalized,
+                                          bool centered) {
     Sums chain[2];  // Two chains halve the latency.
-    unrolled<Held::kSize>([&](int i) {
-      chain[i % 2] = {chain[i % 2].g + g[i], fma(g[i], normalised[i], chain[i % 2].g_normalised)};
+    unrolled<Fragment::kSize>([&](int i) {
+      chain[i % 2] = {chain[i % 2].g + g[i], fma(g[i], normalized[i], chain[i % 2].g_normalized)};
     });
     Sums sums = merge(chain[0], chain[1]);
     if (centered) {
-      walk.team().sum_both(sums.g, sums.g_normalised);
+      rows.team().sum_both(sums.g, sums.g_normalized);
     } else {
-      sums = {0, walk.team().sum(sums.g_normalised)};
+      sums = {0, rows.team().sum(sums.g_normalized)};
     }
-    return walk.pool(sums);
+    return rows.reduce_cluster(sums);
   }
 };
 
-// Whether the norm's own operands and results allow a specialised variant.
-inline bool is_usual(const NormBackward& norm) {
+// Whether the norm's own operands and results allow a specialized variant.
+inline bool suits_specialized(const NormBackward& norm) {
   return norm.dy && !norm.dmean && !norm.dvariance &&
          (norm.centered || !norm.sums[NormBackward::kDbias]);
 }

@@ -5,41 +5,45 @@
 namespace jaxnorm::gpu {
 namespace {
 
-template <typename Variant, bool kQuantized>
-struct NormForwardOp : Normaliser<Variant, kQuantized> {
-  enum { kX, kStreams };
-  static constexpr int kMaxPacks = max_packs<typename Variant::Types>(4, kQuantized ? 2 : 3);
-  static constexpr int kSoloPacks = kQuantized ? 0 : kMaxPacks;
+template <typename Variant, typename Epilogue>
+struct NormForwardOp : Normalizer<Variant, Epilogue> {
+  using Problem = NormForward;
+  using Types = typename Variant::Types;
+  enum { kX, kInputs };
+  static constexpr int kPacks = max_packs<Types>(4, Epilogue::kIsLight ? 3 : 2);
+  static constexpr RowTraits kTraits{
+      .types = Types::kClass,
+      .max_packs = kPacks,
+      .thread_per_row_packs = Epilogue::kIsLight ? kPacks : 0,
+      .direct = Epilogue::kIsLight ? Direct::kWithParameters : Direct::kNone,
+      .quads = Epilogue::kIsLight};
 
-  template <typename Walk>
-  JAXNORM_DEVICE void operator()(Walk& walk) const {
-    this->normalise(walk, [&] { return walk.read(kX); });
+  JAXNORM_INLINE ParameterList<2> parameters() const {
+    return {&this->norm.affine.scale, &this->norm.affine.bias};
+  }
+
+  template <BasicRows Rows>
+  JAXNORM_DEVICE void operator()(Rows& rows) const {
+    const auto [scale, bias] = ColumnParameter::all_of(*this);
+    this->normalize(rows, scale, bias, [&] { return rows.read(kX); });
   }
 };
-
-const RowTuning& tuning_for(const NormForward& norm) {
-  if (norm.quantization) return kBusyNormTuning;
-  // Short rows of float32 have the time to load two parameters often.
-  const bool has_time = size_of(norm.x.dtype) > 2 && norm.layout.width <= 256;
-  return norm.affine.bias && !has_time ? kLayerNormTuning : kPlainTuning;
-}
 
 }  // namespace
 
 void run(const NormForward& norm, Workspace workspace, Stream stream) {
   const Buffer results[] = {norm.y, norm.quantization.values};
-  const Parameter parameters[] = {norm.affine.scale, norm.affine.bias};
-  const RowJob job{.layout = norm.layout,
-                   .arithmetic = arithmetic_type(norm.x.dtype),
-                   .streams = {&norm.x, 1},
+  const RowJob job{.op = RowOp::kNormForward,
+                   .options = option::when(bool{norm.affine.bias}, option::kBias) |
+                              option::when(bool{norm.quantization}, option::kQuantized),
+                   .layout = norm.layout,
+                   .dtype = norm.x.dtype,
+                   .inputs = {&norm.x, 1},
                    .results = results,
-                   .sums = {},
-                   .summaries = norm.summaries(),
-                   .tuning = tuning_for(norm),
-                   .parameters = parameters};
-  with_normaliser(norm, {norm.x, norm.y}, true, [&]<typename Variant, bool kQuantized>() {
-    run_rows(NormForwardOp<Variant, kQuantized>{Normaliser<Variant, kQuantized>(norm)}, job,
-             workspace, stream);
+                   .summaries = norm.summaries()};
+  with_normalizer(norm, {norm.x, norm.y}, true, [&]<typename Variant, typename Epilogue>() {
+    run_rows(NormForwardOp<Variant, Epilogue>{Normalizer<Variant, Epilogue>(norm)}, job, workspace,
+             stream);
   });
 }
 

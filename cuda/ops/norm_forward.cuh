@@ -1,87 +1,120 @@
-// Layer norm and RMS norm, forward, of whatever an operation loads.
+// Layer norm and RMS norm, forward, between an operation's loader and its epilogue.
 #pragma once
 
-#include "cuda/engine/rows.cuh"
+#include "cuda/ops/fragment_moments.cuh"
 #include "cuda/ops/norm_variant.cuh"
-#include "cuda/ops/pooled_moments.cuh"
 #include "cuda/ops/quantizer.cuh"
+#include "cuda/rows/op.cuh"
 
 namespace jaxnorm::gpu {
 
-template <typename Variant, bool kQuantized>
-struct Normaliser {
+// An *epilogue* takes each row's y, unrounded. It has
+//   Summaries<Real>  what it reduces y to, numbered from 1: the moments are summary 0
+//   kIsLight         whether it is cheap enough for direct, quad and thread-per-row kernels
+//   is_wanted(norm)  false for a call that only wants the statistics
+//   Stage<Rows>      made as Stage(rows, norm) before the first row, and called as stage(rows, y)
+struct StoreY {
+  template <typename Real>
+  using Summaries = std::tuple<>;
+  static constexpr bool kIsLight = true;
+
+  JAXNORM_DEVICE static bool is_wanted(const NormForward& norm) { return bool{norm.y}; }
+
+  template <BasicRows Rows>
+  struct Stage {
+    const Buffer& y;
+
+    JAXNORM_DEVICE Stage(const Rows&, const NormForward& norm) : y(norm.y) {}
+    JAXNORM_DEVICE void operator()(Rows& rows, typename Rows::Fragment& values) const {
+      rows.write(y, values);
+    }
+  };
+};
+
+struct Quantize {
+  template <typename Real>
+  using Summaries = std::tuple<Magnitude<Real>>;
+  static constexpr bool kIsLight = false;
+
+  JAXNORM_DEVICE static bool is_wanted(const NormForward&) { return true; }
+
+  template <typename Rows>
+  using Stage = Quantizer<1, Rows>;
+};
+
+template <typename Variant, typename Epilogue>
+struct Normalizer {
   using Types = typename Variant::Types;
   using Real = typename Types::Real;
-  using Summaries = std::conditional_t<kQuantized, std::tuple<Moments<Real>, Magnitude<Real>>,
-                                       std::tuple<Moments<Real>>>;
-  // Quantising or drawing a mask leaves no instructions to spare for a direct kernel.
-  static constexpr Direct kDirect = kQuantized ? Direct::kNever : Direct::kWithParameters;
-  static constexpr bool kNeverNarrow = kQuantized;
+  using Summaries = decltype(std::tuple_cat(std::tuple<Moments<Real>>{},
+                                            typename Epilogue::template Summaries<Real>{}));
 
   NormForward norm;
   Real epsilon;
   Real scale_offset;
 
-  explicit Normaliser(const NormForward& norm)
+  explicit Normalizer(const NormForward& norm)
       : norm(norm), epsilon(norm.epsilon), scale_offset(norm.affine.scale_offset) {}
 
   // `load()` gives the current row, with zeros outside it.
-  template <typename Walk, typename Load>
-  JAXNORM_DEVICE void normalise(Walk& walk, Load load) const {
-    using Held = typename Walk::Held;
+  template <BasicRows Rows, typename Load>
+  JAXNORM_DEVICE void normalize(Rows& rows, ColumnParameter scales, ColumnParameter biases,
+                                Load load) const {
+    using Fragment = typename Rows::Fragment;
     const bool centered = Variant::centered(norm.centered);
-    const auto bias = columns_if<Variant::kHasBias>(walk, norm.affine.bias);
-    const auto scale = walk.factors(norm.affine.scale, scale_offset);
-    const Count<Real> count = walk.pool_count();
-    const RowWriter<Walk, Real, 4> stats(walk, {norm.stats.mean.data, norm.stats.correction.data,
+    const auto bias = columns_if<Variant::kHasBias>(rows, biases);
+    const auto scale = rows.factors(scales, scale_offset);
+    const Count<Real> count = rows.cluster_count();
+    const RowWriter<Rows, Real, 4> stats(rows, {norm.stats.mean.data, norm.stats.correction.data,
                                                 norm.stats.rstd.data, norm.variance.data});
-    const std::conditional_t<kQuantized, Quantizer<1, Walk>, Unused> quantizer(walk,
-                                                                               norm.quantization);
+    const typename Epilogue::template Stage<Rows> epilogue(rows, norm);
 
-    while (walk.next_row()) {
-      Held x = load();
+    while (rows.next_row()) {
+      Fragment x = load();
       Moments<Real> moments;
-      if (!walk.summarize(moments, [&] { return pooled_moments(walk, x, centered, count); }))
+      if (!rows.reduce(moments, [&] { return fragment_moments(rows, x, centered, count); }))
         continue;
-      const Real rstd = moments.rstd(epsilon);
-      stats.write(walk, {moments.mean, moments.correction, rstd, moments.variance()});
-      if (Variant::kGeneral && !kQuantized && !norm.y) continue;
-
-      // A mean below the standard deviation loses nothing in `shift`, and so needs no subtraction.
-      Real mean = moments.mean;
-      if (centered && __builtin_expect(!(mean * mean < moments.shrunk_variance), false)) {
-        unrolled<Held::kSize>([&](int i) { x[i] -= mean; });
-        mean = 0;
+      // x * rstd - mean * rstd is one fma, and is accurate while the mean is below the standard
+      // deviation. A larger mean is subtracted first.
+      Real variance = moments.shrunk_variance, rstd = rsqrt(variance + epsilon), slope = rstd;
+      Real shift = -(moments.mean + moments.correction) * rstd;
+      if (__builtin_expect(!moments.is_plain(), false)) {
+        variance = moments.variance();
+        slope = rstd = moments.rstd(epsilon);
+        if (centered) {
+          // Halved, because the difference may overflow.
+          unrolled<Fragment::kSize>([&](int i) { x[i] = fma(x[i], Real{0.5}, moments.mean / -2); });
+          slope *= 2;
+        }
+        shift = -moments.correction * rstd;
       }
-      const Real shift = -(mean + moments.correction) * rstd;
-      Held y;
-      unrolled<Held::kSize>([&](int i) {
-        const Real normalised =
-            centered || Variant::kGeneral ? fma(x[i], rstd, shift) : x[i] * rstd;
-        y[i] = fma(normalised, scale[i], bias[i]);
+      stats.write(rows, {moments.mean, moments.correction, rstd, variance});
+      if (Variant::kGeneral && !Epilogue::is_wanted(norm)) continue;
+
+      Fragment y;
+      unrolled<Fragment::kSize>([&](int i) {
+        const Real normalized =
+            centered || Variant::kGeneral ? fma(x[i], slope, shift) : x[i] * slope;
+        y[i] = fma(normalized, scale[i], bias[i]);
       });
       if (Variant::kGeneral && norm.affine.activation != Activation::kNone) {
         Activations<Math<Real>>::with(norm.affine.activation, [&](auto function) {
-          unrolled<Held::kSize>([&](int i) { y[i] = function.value(y[i]); });
+          unrolled<Fragment::kSize>([&](int i) { y[i] = function.value(y[i]); });
         });
       }
-      if constexpr (kQuantized) {
-        quantizer.emit(walk, y);
-      } else {
-        walk.write(norm.y, y);
-      }
+      epilogue(rows, y);
     }
   }
 };
 
-// Calls `body.operator()<Variant, kQuantized>()`.
+// Calls `body.operator()<Variant, Epilogue>()`.
 template <typename Body>
-void with_normaliser(const NormForward& norm, std::initializer_list<Buffer> arrays, bool usual,
-                     Body body) {
-  with_norm_variant(norm, arrays, usual && (norm.y || norm.quantization),
+void with_normalizer(const NormForward& norm, std::initializer_list<Buffer> arrays,
+                     bool can_specialize, Body body) {
+  with_norm_variant(norm, arrays, can_specialize && (norm.y || norm.quantization),
                     [&]<typename Variant>(Variant) {
-                      norm.quantization ? body.template operator()<Variant, true>()
-                                        : body.template operator()<Variant, false>();
+                      norm.quantization ? body.template operator()<Variant, Quantize>()
+                                        : body.template operator()<Variant, StoreY>();
                     });
 }
 

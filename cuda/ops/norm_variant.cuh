@@ -20,14 +20,15 @@ struct NormVariant {
   }
 };
 
-// Calls `body` with the variant for a call. `usual` says that the caller's own options allow a
-// specialised one.
+// Calls `body` with the variant for a call. `can_specialize` says that the caller's own options
+// allow a specialized one.
 template <typename Norm, typename Body>
-void with_norm_variant(const Norm& norm, std::initializer_list<Buffer> arrays, bool usual,
+void with_norm_variant(const Norm& norm, std::initializer_list<Buffer> arrays, bool can_specialize,
                        Body body) {
-  usual &= norm.affine.activation == Activation::kNone && (norm.centered || !norm.affine.bias);
+  can_specialize &=
+      norm.affine.activation == Activation::kNone && (norm.centered || !norm.affine.bias);
   with_types(
-      arrays, usual,
+      arrays, can_specialize,
       [&]<typename Types>(Types) {
         norm.centered ? body(NormVariant<Types, NormKind::kLayer>{})
                       : body(NormVariant<Types, NormKind::kRms>{});

@@ -3,10 +3,18 @@
 
 #include "common/column_norm.h"
 #include "common/norm.h"
+#include "common/row_workspace.h"
 #include "common/softmax.h"
 #include "cuda/core/device.h"
 
 namespace jaxnorm::gpu {
+
+// Before the first `run` of such a problem on the current device.
+template <typename Problem>
+void load_kernels_for() {
+  load(kernels_for<Problem>());
+  load(kernels_for<PartialSums>());
+}
 
 void run(const NormForward& norm, Workspace workspace, Stream stream);
 void run(const NormBackward& norm, Workspace workspace, Stream stream);
@@ -25,7 +33,8 @@ void run(const InnerSoftmaxBackward& softmax, Workspace workspace, Stream stream
 
 // A ColumnNormForward without y, whose groups are rows.
 void run_row_moments(const ColumnNormForward& norm, Workspace workspace, Stream stream);
-// Their gradient. False if the problem is any other, and nothing was launched.
-bool try_row_moments_backward(const ColumnNormBackward& norm, Workspace workspace, Stream stream);
+// Their gradient, for a problem that `is_of_row_moments`.
+bool is_of_row_moments(const ColumnNormBackward& norm);
+void run_row_moments_backward(const ColumnNormBackward& norm, Workspace workspace, Stream stream);
 
 }  // namespace jaxnorm::gpu

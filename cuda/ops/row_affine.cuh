@@ -6,7 +6,7 @@
 
 namespace jaxnorm::gpu {
 
-// A resident slab copies them to shared memory, where a barrier must come before their first use.
+// A resident slab copies them to shared memory, so a barrier must come before their first use.
 template <typename Real, bool kUsed>
 class RowAffine {
  public:
@@ -14,7 +14,7 @@ class RowAffine {
   JAXNORM_DEVICE RowAffine(const ColumnInput& in, const Slab& slab)
       : numbers_{start_of(in.scale, slab.outer()), start_of(in.bias, slab.outer())},
         offset_(in.scale ? in.scale_offset : 1) {
-    if (kUsed) slab.bring_near(numbers_);
+    if (kUsed) slab.copy_row_numbers(numbers_);
   }
 
   JAXNORM_DEVICE Real scale(int row) const { return offset_ + at(0, row); }

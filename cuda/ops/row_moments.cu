@@ -1,53 +1,58 @@
 // The moments alone, of groups whose values are neighbours.
-#include "cuda/engine/fold.cuh"
-#include "cuda/engine/rows.cuh"
+#include "cuda/ops/fragment_moments.cuh"
 #include "cuda/ops/ops.h"
-#include "cuda/ops/pooled_moments.cuh"
 #include "cuda/ops/variants.cuh"
+#include "cuda/rows/op.cuh"
 
 namespace jaxnorm::gpu {
 namespace {
 
-// For rows that a thread or a team can hold. It adds plain sums, where a fold merges whole moments.
+// For rows that a thread or a team can hold. It adds plain sums, where the reduction merges whole
+// moments.
 template <typename StoredTypes>
-struct HeldMomentsOp {
+struct FragmentMomentsOp {
+  using Problem = ColumnNormForward;
   using Types = StoredTypes;
   using Real = typename Types::Real;
-  enum { kX, kStreams };
-  static constexpr int kMaxPacks = 4;
-  static constexpr int kSoloPacks = max_packs<Types>(kMaxPacks, 2);
-  static constexpr Direct kDirect = Direct::kBare;
+  using Summaries = std::tuple<>;
+  enum { kX, kInputs };
+  static constexpr RowTraits kTraits{.types = Types::kClass,
+                                     .thread_per_row_packs = max_packs<Types>(kMaxPacks, 2),
+                                     .direct = Direct::kWithoutParameters,
+                                     .only_reduces = true};
 
   SavedStats stats;
   Buffer variance;
   Real epsilon;
 
-  template <typename Walk>
-  JAXNORM_DEVICE void operator()(Walk& walk) const {
-    const RowWriter<Walk, Real, 4> writer(
-        walk, {stats.mean.data, stats.correction.data, stats.rstd.data, variance.data});
-    while (walk.next_row()) {
-      const Moments<Real> moments = pooled_moments(walk, walk.read(kX), true, walk.pool_count());
-      writer.write(walk,
+  template <BasicRows Rows>
+  JAXNORM_DEVICE void operator()(Rows& rows) const {
+    const RowWriter<Rows, Real, 4> writer(
+        rows, {stats.mean.data, stats.correction.data, stats.rstd.data, variance.data});
+    while (rows.next_row()) {
+      const Moments<Real> moments =
+          fragment_moments(rows, rows.read(kX), true, rows.cluster_count());
+      writer.write(rows,
                    {moments.mean, moments.correction, moments.rstd(epsilon), moments.variance()});
     }
   }
 };
 
 template <typename StoredTypes>
-struct FoldedMomentsOp {
+struct MomentsReduction {
+  using Problem = ColumnNormForward;
   using Types = StoredTypes;
   using Real = typename Types::Real;
   using Summary = Moments<Real>;
 
   ColumnNormForward problem;
 
-  template <typename Held>
-  JAXNORM_DEVICE void add(Summary& moments, Held& x, uint32_t inside) const {
-    rarely(inside != Held::kEveryElement, [&] { x.mask(inside, 0); });
+  template <typename Fragment>
+  JAXNORM_DEVICE void add(Summary& moments, Fragment& x, uint32_t inside) const {
+    rarely(inside != Fragment::kEveryElement, [&] { x.mask(inside, 0); });
     const auto power_sums = [&](auto term) {
       PowerSums<Real> chain[2] = {};  // Two chains halve the latency.
-      unrolled<Held::kSize>([&](int i) {
+      unrolled<Fragment::kSize>([&](int i) {
         const Real value = term(i);
         chain[i % 2] = {chain[i % 2].values + value, fma(value, value, chain[i % 2].squares)};
       });
@@ -77,17 +82,15 @@ void run_row_moments(const ColumnNormForward& norm, Workspace workspace, Stream 
   const RowLayout layout{.width = columns.members * columns.after,
                          .steps = columns.outer * columns.groups,
                          .step_stride = 1};
-  const RowJob job{.layout = layout,
-                   .arithmetic = arithmetic_type(norm.in.x.dtype),
-                   .streams = {&norm.in.x, 1},
-                   .summaries = 1,
-                   .tuning = kReadOnlyTuning};
+  const RowJob job{.op = RowOp::kMomentsForward,
+                   .layout = layout,
+                   .dtype = norm.in.x.dtype,
+                   .inputs = {&norm.in.x, 1},
+                   .summaries = 1};
   const auto launch = [&]<typename Types>(Types) {
-    const HeldMomentsOp<Types> held{norm.stats, norm.variance,
-                                    static_cast<typename Types::Real>(norm.epsilon)};
-    if (try_solo_rows(held, job, workspace, stream) || try_direct_rows(held, job, stream)) return;
-    run_fold(FoldedMomentsOp<Types>{norm}, norm.in.x, layout.rows(), layout.width,
-             fold_packs_for(columns.elements(), current_limits()), workspace, stream);
+    const FragmentMomentsOp<Types> held{norm.stats, norm.variance,
+                                        static_cast<typename Types::Real>(norm.epsilon)};
+    reduce_rows(held, MomentsReduction<Types>{norm}, job, workspace, stream);
   };
   with_types({norm.in.x}, true, launch, launch);
 }

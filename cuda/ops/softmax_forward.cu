@@ -1,41 +1,47 @@
 // Softmax and log-softmax, forward.
-#include "cuda/engine/rows.cuh"
 #include "cuda/ops/logits.cuh"
 #include "cuda/ops/ops.h"
 #include "cuda/ops/variants.cuh"
+#include "cuda/rows/op.cuh"
 
 namespace jaxnorm::gpu {
 namespace {
 
-// Without a bias to hold, half as many threads again fit a multiprocessor.
+// Without a bias in registers, 768 threads fit a multiprocessor in place of 512.
 template <typename StoredTypes, bool kBiased>
 struct SoftmaxForwardOp {
+  using Problem = SoftmaxForward;
   using Types = StoredTypes;
   using Real = typename Types::Real;
   using Summaries = std::tuple<ExpSum<Real>>;
-  enum { kX, kStreams };
-  static constexpr int kMaxPacks = max_packs<Types>(4, 3);
-  static constexpr int kSoloPacks = kBiased ? 3 : kMaxPacks;
-  static constexpr int kResidentThreads = kBiased ? kMaxBlockThreads : 768;
-  static constexpr bool kMasksOverhang = true;
-  static constexpr Direct kDirect = kBiased ? Direct::kNever : Direct::kWithTiles;
+  enum { kX, kInputs };
+  static constexpr int kPacks = max_packs<Types>(4, 3);
+  static constexpr RowTraits kTraits{.types = Types::kClass,
+                                     .max_packs = kPacks,
+                                     .thread_per_row_packs = kBiased ? 3 : kPacks,
+                                     .direct = kBiased ? Direct::kNone : Direct::kWithCluster,
+                                     .masks_overhang = true,
+                                     .resident_threads = kBiased ? kMaxBlockThreads : 768};
 
   LogitsSource<Real> logits;
   bool log;
   Buffer y;
   SavedExpSums saved;
 
-  template <typename Walk>
-  JAXNORM_DEVICE void operator()(Walk& walk) const {
-    using Held = typename Walk::Held;
-    constexpr int kSize = Held::kSize;
-    const auto bias = columns_if<kBiased>(walk, logits.bias);
-    const uint32_t kept = walk.kept(logits.where);
-    const Real scale = logits.scale_in(walk);
-    const RowWriter<Walk, Real, 2> stats(walk, {saved.maximum.data, saved.log_sum.data});
+  JAXNORM_INLINE ParameterList<2> parameters() const { return {&logits.bias, &logits.where}; }
 
-    while (walk.next_row()) {
-      Held z = walk.read(kX);
+  template <BasicRows Rows>
+  JAXNORM_DEVICE void operator()(Rows& rows) const {
+    using Fragment = typename Rows::Fragment;
+    constexpr int kSize = Fragment::kSize;
+    const auto [biases, where] = ColumnParameter::all_of(*this);
+    const auto bias = columns_if<kBiased>(rows, biases);
+    const uint32_t kept = rows.kept(where);
+    const Real scale = logits.scale_in(rows);
+    const RowWriter<Rows, Real, 2> stats(rows, {saved.maximum.data, saved.log_sum.data});
+
+    while (rows.next_row()) {
+      Fragment z = rows.read(kX);
       if (logits.cap) {
         unrolled<kSize>(
             [&](int i) { z[i] = logits.cap.logit(logits.cap.tanh(z[i] * scale), bias[i]); });
@@ -47,22 +53,22 @@ struct SoftmaxForwardOp {
       // Softmax turns z into the tile's exponentials. Log-softmax keeps it.
       ExpSum<Real> row, tile;
       bool has_tile = false;
-      const auto of_pool = [&] {
-        const Real maximum = walk.team().max(largest_of(z, kLowest<Real>));
+      const auto of_cluster = [&] {
+        const Real maximum = rows.team().max(largest_of(z, kLowest<Real>));
         const Real sum =
             log ? sum_of<kSize>([&](int i) { return exp_below(z[i], maximum); })
                 : sum_of<kSize>([&](int i) { return z[i] = exp_below(z[i], maximum); });
         has_tile = true;
-        tile = {maximum, walk.team().sum(sum)};
-        return walk.pool(tile);
+        tile = {maximum, rows.team().sum(sum)};
+        return rows.reduce_cluster(tile);
       };
-      if (!walk.summarize(row, of_pool)) continue;
-      const Real log_sum = log || saved.log_sum ? row.log_sum() : 0;
-      stats.write(walk, {row.maximum, log_sum});
+      if (!rows.reduce(row, of_cluster)) continue;
+      const Real log_sum = log || saved.log_sum ? row.saved_log_sum() : 0;
+      stats.write(rows, {row.maximum, log_sum});
       if (!Types::kUniform && !y) continue;
 
       if (__builtin_expect(!row.is_regular(), false)) {
-        z = Held::filled(kNan<Real>);
+        z = Fragment::filled(kNan<Real>);
         z.mask(kept, log ? -kInfinity<Real> : 0);
       } else if (log) {
         unrolled<kSize>([&](int i) { z[i] = (z[i] - row.maximum) - log_sum; });
@@ -70,48 +76,39 @@ struct SoftmaxForwardOp {
         Real factor = Math<Real>::reciprocal(row.sum);
         if (!has_tile) {
           unrolled<kSize>([&](int i) { z[i] = exp_below(z[i], row.maximum); });
-        } else if (Walk::kHasTiles) {
+        } else if (Rows::kHasTiles) {
           factor *= exp_below(tile.maximum, row.maximum);
         }
         unrolled<kSize>([&](int i) { z[i] *= factor; });
       }
-      walk.write(y, z);
+      rows.write(y, z);
     }
   }
 };
-
-const RowTuning& tuning_for(const SoftmaxForward& softmax) {
-  const Logits& logits = softmax.logits;
-  if (logits.bias) return kGeneralSoftmaxTuning;
-  if (size_of(logits.x.dtype) == 2)
-    return softmax.layout.width < kShortSoftmaxWidth ? kShortSoftmaxTuning : kSoftmaxTuning;
-  const bool wide = logits.x.dtype == Dtype::kFloat32 && softmax.layout.width >= kWideSoftmaxWidth;
-  return wide && !logits.where ? kWideSoftmaxTuning : kGeneralSoftmaxTuning;
-}
 
 }  // namespace
 
 void run(const SoftmaxForward& softmax, Workspace workspace, Stream stream) {
   const Logits& logits = softmax.logits;
-  const RowJob job{.layout = softmax.layout,
-                   .arithmetic = arithmetic_type(logits.x.dtype),
-                   .streams = {&logits.x, 1},
+  const RowJob job{.op = RowOp::kSoftmaxForward,
+                   .options = option::when(bool{logits.bias}, option::kBias) |
+                              option::when(bool{logits.where}, option::kWhere),
+                   .layout = softmax.layout,
+                   .dtype = logits.x.dtype,
+                   .inputs = {&logits.x, 1},
                    .results = {&softmax.y, 1},
-                   .sums = {},
                    .summaries = 1,
-                   .tuning = tuning_for(softmax),
-                   .last_read = logits.last_key,
-                   .where = logits.where};
+                   .last_read = logits.last_key};
   const auto launch = [&]<bool kBiased, typename Types>(Types) {
     const LogitsSource<typename Types::Real> source(logits);
     run_rows(SoftmaxForwardOp<Types, kBiased>{source, softmax.log, softmax.y, softmax.saved}, job,
              workspace, stream);
   };
   const auto general = [&](auto types) { launch.template operator()<true>(types); };
-  const auto specialised = [&](auto types) {
+  const auto specialized = [&](auto types) {
     logits.bias ? general(types) : launch.template operator()<false>(types);
   };
-  with_types({logits.x, softmax.y}, bool{softmax.y}, specialised, general);
+  with_types({logits.x, softmax.y}, bool{softmax.y}, specialized, general);
 }
 
 }  // namespace jaxnorm::gpu

@@ -1,8 +1,8 @@
 // Chooses among an operation's compiled kernels by the types of its arrays.
 //
-// With 16-bit types a row's arithmetic nearly fills the time that its bytes take, so the usual
-// calls get kernels with few run-time choices. Everything else takes the general kernel, which at
-// float32's bytes has time to spare.
+// With 16-bit types, a row's arithmetic takes nearly as long as moving its bytes. So common calls
+// get specialized kernels, with few choices left to run time. The rest take the general kernel,
+// whose extra instructions are hidden behind float32's twice as many bytes.
 #pragma once
 
 #include <initializer_list>
@@ -11,17 +11,17 @@
 
 namespace jaxnorm::gpu {
 
-// Calls `specialised(OneType<T>{})` if the options are `usual` and all `arrays` that are present
+// Calls `specialized(OneType<T>{})` if the options allow it and all `arrays` that are present
 // have the 16-bit type of the first. Otherwise calls `general(AnyType<Real>{})`.
-template <typename Specialised, typename General>
-void with_types(std::initializer_list<Buffer> arrays, bool usual, Specialised specialised,
+template <typename Specialized, typename General>
+void with_types(std::initializer_list<Buffer> arrays, bool can_specialize, Specialized specialized,
                 General general) {
   const Dtype dtype = arrays.begin()->dtype;
-  for (const Buffer& array : arrays) usual &= !array || array.dtype == dtype;
-  if (usual && dtype == Dtype::kBfloat16) {
-    specialised(OneType<Bfloat16>{});
-  } else if (usual && dtype == Dtype::kFloat16) {
-    specialised(OneType<Float16>{});
+  for (const Buffer& array : arrays) can_specialize &= !array || array.dtype == dtype;
+  if (can_specialize && dtype == Dtype::kBfloat16) {
+    specialized(OneType<Bfloat16>{});
+  } else if (can_specialize && dtype == Dtype::kFloat16) {
+    specialized(OneType<Float16>{});
   } else if (dtype == Dtype::kFloat64) {
     general(AnyType<double>{});
   } else {
@@ -31,8 +31,8 @@ void with_types(std::initializer_list<Buffer> arrays, bool usual, Specialised sp
 
 // How many packs a thread can hold: float64 is untuned, and gets one.
 template <typename Types>
-constexpr int max_packs(int specialised, int general) {
-  return sizeof(typename Types::Real) == 8 ? 1 : Types::kUniform ? specialised : general;
+constexpr int max_packs(int specialized, int general) {
+  return sizeof(typename Types::Real) == 8 ? 1 : Types::kUniform ? specialized : general;
 }
 
 }  // namespace jaxnorm::gpu

@@ -1,19 +1,23 @@
 // Choices that sweeps and tests can take from the planners. They hold for the whole process.
 #pragma once
 
+#include <algorithm>
 #include <atomic>
 #include <stdexcept>
 #include <string>
 #include <string_view>
 
+#include "cuda/core/device.h"
+
 // clang-format off
 #define JAXNORM_OVERRIDES(each)                                                          \
   /* Lower the device's limits, so that plans behave as on a smaller card. */            \
   each(shared_bytes) each(cluster_blocks) each(resident_blocks)                          \
-  /* Rows. `direct` (solo kernels too) and `bursts`: 1 for no, 2 as in a large call. */  \
-  each(direct) each(packs) each(block_threads) each(stages) each(walk) each(bursts)      \
-  each(fold_packs)                                                                       \
-  /* Columns. `block_kilobytes` is also a solo kernel's chunk. */                        \
+  /* Rows. For `table`, `direct` and `l2_prefetch`, 1 is no, and 2 is as in a large */   \
+  /* call. `direct` covers thread-per-row kernels too. */                                \
+  each(table) each(direct) each(l2_prefetch) each(packs) each(block_threads)             \
+  each(stages) each(walk) each(reduce_packs)                                             \
+  /* Columns. `block_kilobytes` is also a thread-per-row kernel's chunk. */              \
   each(slab_threads) each(row_bytes) each(block_kilobytes) each(resident_kilobytes)      \
   each(streamed_rows) each(chunk_rows) each(applied_rows)                                \
   each(ahead_kilobytes)
@@ -38,6 +42,20 @@ inline int overridden(Override which, int tuned) {
 }
 
 inline bool overridden_flag(Override which, bool tuned) { return overridden(which, 1 + tuned) > 1; }
+
+inline int capped(Override cap, int limit) { return std::min(limit, overridden(cap, limit)); }
+
+// What the current device answers, within the overrides.
+inline DeviceLimits planned_limits() {
+  DeviceLimits limits = current_limits();
+  limits.shared_bytes_per_block = capped(Override::shared_bytes, limits.shared_bytes_per_block);
+  limits.cluster_blocks = capped(Override::cluster_blocks, limits.cluster_blocks);
+  return limits;
+}
+
+inline int planned_resident_blocks(const void* kernel, const LaunchShape& shape) {
+  return capped(Override::resident_blocks, resident_blocks(kernel, shape));
+}
 
 inline void clear_overrides() {
   for (std::atomic<int>& value : overrides) value = 0;

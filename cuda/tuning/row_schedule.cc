@@ -4,20 +4,22 @@
 #include <numeric>
 #include <stdexcept>
 
+#include "cuda/tuning/overrides.h"
 #include "cuda/tuning/row_plan.h"
 
 namespace jaxnorm::gpu {
 namespace {
 
-// Blocks ask for later blocks' rows in a grid of at least this many waves, whose walks are at most
+// Blocks prefetch later blocks' rows in a grid of at least this many waves, whose walks are at most
 // this long.
 constexpr int kWavesToReadAhead = 3, kWalkToReadAhead = 4;
-// Shorter walks spend more on their parameters than an even wave saves.
+// With fewer rows for each team, loading parameters costs more than full waves save.
 constexpr int kShortestTiledWalk = 8;
 constexpr int kSectorValues = 16;  // Of a 16-bit type.
 
-// A row of many tiles leaves room for few walkers, so one more or less can idle half the device.
-// This is the first multiple of `unit` from `parts` on that fills its waves, or else the best.
+// When a row has many tiles, few rows are in flight, and a last wave can leave half the device
+// idle. This is the first multiple of `unit` from `parts` on that nearly fills its waves, or else
+// the best one tried.
 int64_t filling_waves(int64_t parts, int64_t unit, int64_t most, int64_t blocks_for_part,
                       int resident_blocks) {
   const auto use = [&](int64_t count) {
@@ -31,20 +33,21 @@ int64_t filling_waves(int64_t parts, int64_t unit, int64_t most, int64_t blocks_
   return best;
 }
 
-int longest_walk(const RowLayout& layout, const RowTiling& tiling, const RowTuning& tuning) {
+int longest_walk(const RowLayout& layout, const PipelinedTiling& tiling, const RowTuning& tuning) {
   if (tiling.join == Join::kCluster) return tuning.cluster_walk;
   if (tiling.is_slowly_ragged(layout.width)) return tuning.ragged_walk;
-  if (tiling.is_narrow() && tiling.packs == kMaxPacks)
-    return std::min(tuning.uneven_walk, tuning.full_narrow_walk);
-  const bool uneven = tiling.is_alone() || layout.groups > 1 || tiling.is_narrow() ||
+  if (tiling.is_quad() && tiling.packs == kMaxPacks)
+    return std::min(tuning.uneven_walk, tuning.full_quad_walk);
+  const bool uneven = tiling.is_alone() || layout.groups > 1 || tiling.is_quad() ||
                       8 * layout.width < 7 * int64_t{tiling.tiles} * tiling.tile_width();
   return uneven || tiling.team * tiling.packs <= kRunLanes ? tuning.uneven_walk : tuning.plain_walk;
 }
 
 }  // namespace
 
-RowSchedule plan_schedule(const RowLayout& layout, const RowTiling& tiling, const RowTuning& tuning,
-                          int resident_blocks, int64_t max_parts, int64_t elements_ahead) {
+RowSchedule plan_schedule(const RowLayout& layout, const PipelinedTiling& tiling,
+                          const RowTuning& tuning, int resident_blocks, int64_t max_parts,
+                          int64_t elements_ahead) {
   const int teams = tiling.teams_in_block();
   const int64_t resident_walkers = std::max(1, resident_blocks / tiling.tiles) * int64_t{teams};
 
@@ -59,8 +62,8 @@ RowSchedule plan_schedule(const RowLayout& layout, const RowTiling& tiling, cons
                                            : walkers / schedule.sharers;
   schedule.parts = std::min(schedule.parts, max_parts);
 
-  // Rows a period apart start equally far from a multiple of the alignment. A walker that strides
-  // by whole periods keeps its columns and its whole-vector accesses at any width.
+  // Ragged rows that lie a *period* apart start equally far from an aligned address. A team that
+  // strides by whole periods thus keeps its columns, and its vector accesses, at any width.
   const auto period_of = [&](int alignment) -> int {
     return alignment / std::gcd<int64_t>(layout.step_stride * layout.width, alignment);
   };
@@ -85,8 +88,9 @@ RowSchedule plan_schedule(const RowLayout& layout, const RowTiling& tiling, cons
 
   // A block's teams are neighbouring walkers of one group, or else neighbouring groups.
   const bool adjacent = teams == 1 || (schedule.walkers() > 1) == (layout.step_stride == 1);
-  const int64_t burst = tiling.tiles > 1 ? tiling.tile_width() : teams * layout.width;
-  schedule.burst = tiling.bursts && adjacent ? round_up<int64_t>(burst, kPackSize) : 0;
+  const int64_t step_elements = tiling.tiles > 1 ? tiling.tile_width() : teams * layout.width;
+  schedule.prefetch_elements =
+      tiling.l2_prefetch && adjacent ? round_up<int64_t>(step_elements, kPackSize) : 0;
 
   const int64_t all_walkers = layout.groups * schedule.walkers();
   if (all_walkers > std::numeric_limits<int32_t>::max()) {

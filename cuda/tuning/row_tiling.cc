@@ -5,10 +5,21 @@
 #include <stdexcept>
 
 #include "common/row_workspace.h"
+#include "cuda/tuning/overrides.h"
 #include "cuda/tuning/row_plan.h"
 
 namespace jaxnorm::gpu {
 namespace {
+
+// All that a tiling depends on, besides the device and the tuning. The number of rows is not here.
+struct RowWork {
+  int64_t width;
+  RowTraits traits;
+  int input_bytes;  // Read for each element of x.
+  int sum_bytes;    // The size of a column sum's values, or 0 if none is wanted.
+  bool reduces;     // Whether a row has summaries at all.
+  bool is_one_group;
+};
 
 // A cluster of few tiles does best with the smallest.
 constexpr int kFewTiles = 8, kLeastTileThreads = 128;
@@ -19,28 +30,28 @@ int64_t packs_in_row(int64_t width) {
   return ceil_div<int64_t>(width + largest_lead, kPackSize);
 }
 
-// Ragged rows use their idle places to start at a cache line: a store to half a sector costs as
-// much as one to the whole. Other rows start at their first column, which fixes the order of their
-// sums.
-int alignment_for(int64_t width, const RowTiling& tiling) {
-  if (width % kPackSize == 0 || tiling.is_narrow()) return kPackSize;
+// A ragged row's first pack starts at a cache line, as far as idle lanes allow: a store to half a
+// sector costs as much as a whole one. Other rows start at their first column, which fixes the
+// order of their sums.
+int alignment_for(int64_t width, const PipelinedTiling& tiling) {
+  if (width % kPackSize == 0 || tiling.is_quad()) return kPackSize;
   const int64_t idle = int64_t{tiling.tiles} * tiling.tile_width() - width;
   int alignment = kPackSize * kRunLanes;
   while (alignment > kPackSize && alignment > idle) alignment /= 2;
   return alignment;
 }
 
-// A warp's work for each row hardly depends on the width, so it should take many short rows at
-// once. Ragged ones then need the outbox. Whole ones gain only with the least work for each thread.
-bool may_be_narrow(const RowWork& work, const RowTuning& tuning, int packs) {
-  if (!work.forms.has_narrow || packs > tuning.most_narrow_packs) return false;
+// A reduction costs a warp about the same at any width, so it should take many short rows at once.
+// Rows of whole packs gain from that only with two packs for each thread and no column sums.
+bool may_be_quad(const RowWork& work, const RowTuning& tuning, int packs) {
+  if (!work.traits.has_quads() || packs > tuning.most_quad_packs) return false;
   return work.width % kPackSize != 0 ? work.is_one_group : packs == 2 && work.sum_bytes == 0;
 }
 
 int64_t team_for(const RowWork& work, const RowTuning& tuning, int packs, int warp_size) {
-  const bool narrow = may_be_narrow(work, tuning, packs);
+  const bool quad = may_be_quad(work, tuning, packs);
   const int64_t threads = std::max<int64_t>(ceil_div<int64_t>(packs_in_row(work.width), packs),
-                                            narrow || packs == 1 ? kMinTeam : kRunLanes);
+                                            quad || packs == 1 ? kMinTeam : kRunLanes);
   return threads <= warp_size ? std::bit_ceil<uint64_t>(threads)
                               : round_up<int64_t>(threads, warp_size);
 }
@@ -51,30 +62,30 @@ int block_threads_for(int team, const RowTuning& tuning, int warp_size) {
   return std::bit_floor<uint32_t>(std::clamp(wanted, warp_size, kMaxBlockThreads));
 }
 
-// The least shared memory that a thread needs: the shortest queue, whose place the column sums take
-// at the end.
+// The least shared memory that a thread needs: the shortest pipeline, whose place the column sums
+// take at the end.
 int thread_bytes(const RowWork& work, int packs) {
-  return packs * kPackSize * std::max(kMinStages * work.stream_bytes, work.sum_bytes);
+  return packs * kPackSize * std::max(kMinStages * work.input_bytes, work.sum_bytes);
 }
 
 int largest_team(const RowWork& work, int packs, int shared_bytes, int warp_size) {
   const int fitting = shared_bytes / thread_bytes(work, packs);
-  // With nothing to pool, several small blocks hide each other's start better than a large one.
+  // With nothing to reduce, two smaller blocks are better: one works while the other starts up.
   return std::min(kMaxBlockThreads / (work.reduces ? 1 : 2), fitting / warp_size * warp_size);
 }
 
 // For a row that no team can hold.
-RowTiling in_tiles(const RowWork& work, const RowTuning& tuning, const DeviceLimits& limits) {
-  const int warp = limits.warp_size, packs = work.forms.tiled_packs;
+PipelinedTiling in_tiles(const RowWork& work, const RowTuning& tuning, const DeviceLimits& device) {
+  const int warp = device.warp_size, packs = work.traits.tiled_packs;
   const int largest =
-      largest_team(work, packs, limits.shared_bytes_per_block - kStaticSharedBytes, warp);
+      largest_team(work, packs, device.shared_bytes_per_block - kStaticSharedBytes, warp);
   const int smallest =
-      work.reduces ? ceil_div(narrowest_tile(work.stream_bytes), packs * kPackSize) : 1;
+      work.reduces ? ceil_div(narrowest_tile(work.input_bytes), packs * kPackSize) : 1;
   if (largest < smallest) throw std::runtime_error("the device has too little shared memory");
   const int64_t threads = ceil_div<int64_t>(packs_in_row(work.width), packs);
   const auto cut_into = [&](int64_t tiles, Join join) {
     if (tiles > std::numeric_limits<int32_t>::max()) throw std::invalid_argument("x is too wide");
-    RowTiling tiling{};
+    PipelinedTiling tiling{};
     tiling.packs = packs;
     tiling.team = round_up<int64_t>(ceil_div(threads, tiles), warp);
     tiling.tiles = ceil_div<int64_t>(threads, tiling.team);
@@ -86,33 +97,42 @@ RowTiling in_tiles(const RowWork& work, const RowTuning& tuning, const DeviceLim
   const int small =
       threads <= kFewTiles * kLeastTileThreads ? kLeastTileThreads : tuning.tile_threads;
   const int64_t wanted = ceil_div<int64_t>(threads, overridden(Override::block_threads, small));
-  const bool stays_small = wanted <= limits.cluster_blocks || tuning.fills_cluster;
+  const bool stays_small = wanted <= device.cluster_blocks || tuning.fills_cluster;
   const int64_t tiles =
-      stays_small ? std::max(fewest, std::min<int64_t>(wanted, limits.cluster_blocks)) : fewest;
+      stays_small ? std::max(fewest, std::min<int64_t>(wanted, device.cluster_blocks)) : fewest;
   if (!work.reduces) return cut_into(tiles, Join::kNone);
-  if (tiles <= limits.cluster_blocks &&
+  if (tiles <= device.cluster_blocks &&
       (work.width % kPackSize == 0 || threads <= tuning.most_ragged_threads))
     return cut_into(tiles, Join::kCluster);
-  // Small tiles fill the device best with the few walkers that column sums allow.
+  // The workspace has room for few parts of a column sum, so few rows are in flight. Small tiles
+  // then make enough blocks to fill the device.
   const int team = std::min(round_up(std::max(smallest, kLeastTileThreads), warp), largest);
   return cut_into(ceil_div<int64_t>(threads, team), Join::kWorkspace);
 }
 
 }  // namespace
 
-RowTiling plan_tiling(const RowWork& work, const RowTuning& tuning, const DeviceLimits& limits) {
-  const int warp = limits.warp_size;
-  const int shared_bytes = limits.shared_bytes_per_block - kStaticSharedBytes;
+PipelinedTiling plan_pipelined(const RowJob& job, const RowTraits& traits, const RowTuning& tuning,
+                               const DeviceLimits& device) {
+  const RowWork work{.width = job.layout.width,
+                     .traits = traits,
+                     .input_bytes = value_bytes(job.inputs),
+                     .sum_bytes = job.has_sums() ? size_of(job.arithmetic()) : 0,
+                     .reduces = job.summaries > 0,
+                     .is_one_group = job.layout.groups == 1};
+  const int warp = device.warp_size;
+  const int shared_bytes = device.shared_bytes_per_block - kStaticSharedBytes;
   const bool is_ragged = work.width % kPackSize != 0;
 
   // One tile if a team can hold the row, with the fewest idle places.
-  RowTiling tiling{};
+  PipelinedTiling tiling{};
   tiling.tiles = 1;
   double least_cost = std::numeric_limits<double>::infinity();
-  for (int packs = work.forms.max_packs; packs >= 1; --packs) {
+  for (int packs = work.traits.max_packs; packs >= 1; --packs) {
     const int64_t team = team_for(work, tuning, packs, warp);
     if (team > largest_team(work, packs, shared_bytes, warp)) continue;
-    // Latency bounds ragged rows, so the threads that a multiprocessor has no room for count too.
+    // Ragged rows are bound by latency, so occupancy counts: a team is also charged for the threads
+    // that no further team can use.
     const double places = is_ragged ? double{kMaxBlockThreads} / (kMaxBlockThreads / team) : team;
     const double cost =
         packs == overridden(Override::packs, 0) ? 0 : places * tuning.cost_of_packs[packs - 1];
@@ -123,29 +143,30 @@ RowTiling plan_tiling(const RowWork& work, const RowTuning& tuning, const Device
     }
   }
 
-  if (tiling.packs == 0) tiling = in_tiles(work, tuning, limits);
+  if (tiling.packs == 0) tiling = in_tiles(work, tuning, device);
 
   tiling.alignment = alignment_for(work.width, tiling);
   tiling.block_threads = block_threads_for(tiling.team, tuning, warp);
-  const int outbox_bytes = tiling.is_narrow() ? tiling.packs * kPackSize * sizeof(uint16_t) : 0;
-  while (tiling.block_threads * (thread_bytes(work, tiling.packs) + outbox_bytes) > shared_bytes) {
+  const int staging_bytes = tiling.is_quad() ? tiling.packs * kPackSize * sizeof(uint16_t) : 0;
+  while (tiling.block_threads * (thread_bytes(work, tiling.packs) + staging_bytes) > shared_bytes) {
     tiling.block_threads /= 2;  // Only a block of several teams can be too large.
   }
-  const int stage_bytes = tiling.packs * kPackSize * work.stream_bytes;
+  const int stage_bytes = tiling.packs * kPackSize * work.input_bytes;
   const bool has_idle_lanes =
       tiling.team > warp && 8 * work.width < 7 * int64_t{tiling.tiles} * tiling.tile_width();
   const bool is_latency_bound =
       tiling.is_slowly_ragged(work.width) || has_idle_lanes || tiling.join != Join::kNone;
-  const bool wants_bursts = tuning.bursts && (!tuning.bursts_only_alone || tiling.is_alone());
-  tiling.bursts = overridden_flag(Override::bursts, wants_bursts && !is_latency_bound);
-  const bool deep =
-      tiling.join == Join::kNone && (!tiling.bursts || stage_bytes < tuning.prefetch_bytes);
+  const bool wants_prefetch =
+      tuning.l2_prefetch && (!tuning.l2_prefetch_only_alone || tiling.is_alone());
+  tiling.l2_prefetch = overridden_flag(Override::l2_prefetch, wants_prefetch && !is_latency_bound);
+  const bool deep = tiling.join == Join::kNone &&
+                    (!tiling.l2_prefetch || stage_bytes < tuning.deep_pipeline_bytes);
   const int wanted_stages = overridden(Override::stages, deep ? tuning.most_stages : kMinStages);
-  const int fitting_stages = (shared_bytes / kMaxBlockThreads - outbox_bytes) / stage_bytes;
+  const int fitting_stages = (shared_bytes / kMaxBlockThreads - staging_bytes) / stage_bytes;
   tiling.stages = std::clamp(std::min(wanted_stages, fitting_stages), kMinStages, kMaxStages);
-  tiling.outbox_offset = tiling.block_threads *
-                         std::max(tiling.stages * stage_bytes, thread_bytes(work, tiling.packs));
-  tiling.shared_bytes = tiling.outbox_offset + tiling.block_threads * outbox_bytes;
+  tiling.staging_offset = tiling.block_threads *
+                          std::max(tiling.stages * stage_bytes, thread_bytes(work, tiling.packs));
+  tiling.shared_bytes = tiling.staging_offset + tiling.block_threads * staging_bytes;
   return tiling;
 }
 

@@ -19,6 +19,20 @@ from ._normalize import (
     why_out_of_range,
 )
 
+# The constructors' arguments that both have.
+_SHARED = (
+    "epsilon dtype param_dtype use_scale scale_init axis_name axis_index_groups use_fast_variance"
+)
+_CENTERED = f"{_SHARED} use_bias bias_init"
+OPTIONS = {
+    "layer_norm": f"{_CENTERED} reduction_axes feature_axes",
+    "rms_norm": f"{_SHARED} reduction_axes feature_axes",
+    "instance_norm": f"{_CENTERED} feature_axes",
+    "group_norm": f"{_CENTERED} reduction_axes num_groups group_size",
+    "batch_norm": f"{_CENTERED} use_running_average axis momentum",
+    "dropout": "rate broadcast_dims deterministic rng_collection",
+}
+
 
 class Plan(NamedTuple):
     """How a layer normalises one input."""

@@ -1,10 +1,10 @@
-"""What every adapter needs to import a framework, extend its layers and hand calls back to it."""
+"""What every adapter needs to import a framework, extend its layers and judge their arguments."""
 
 import contextlib
 import inspect
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,33 +12,21 @@ import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
-from ..primitives.record import note
-
-Activation = str | Callable[[Array], Array] | None
+from .. import dropout
+from .._ops.arguments import FLOATS, Activation
+from .._ops.channel_norm.replicas import replicas_of
+from ..primitives.compat import weakly_typed
 
 INVALID = "the arguments are invalid"  # The framework then raises its own error.
+MISSHAPEN = "the parameters or running statistics do not have the channels' shape"
 
-_FLOATS = tuple(map(jnp.dtype, (jnp.float16, jnp.bfloat16, jnp.float32, jnp.float64)))
+
 _ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "relu": jax.nn.relu,
     "silu": jax.nn.silu,
     "gelu": jax.nn.gelu,
     "gelu_exact": partial(jax.nn.gelu, approximate=False),
 }
-
-
-class Patch(NamedTuple):
-    """An attribute that `accelerate` replaces."""
-
-    owner: Any
-    name: str
-    replacement: Callable[..., Any]
-    is_dropout: bool = False
-
-
-def patch_of(layer: type) -> Patch:
-    """Our layers' `__call__` uses no method or attribute that the stock layer lacks."""
-    return Patch(layer.__bases__[0], "__call__", layer.__call__, layer.__name__ == "Dropout")
 
 
 @contextlib.contextmanager
@@ -96,30 +84,59 @@ def result_type(*operands: Any) -> np.dtype:
 
 def why_unreadable(x: Array) -> str:
     whole = jnp.issubdtype(x.dtype, jnp.integer) or x.dtype == bool
-    return "" if whole or x.dtype in _FLOATS else f"no kernel reads {x.dtype}"
+    return "" if whole or x.dtype in FLOATS else f"no kernel reads {x.dtype}"
+
+
+def _known(number: Any) -> float | None:
+    """The value of a real scalar. A tracer may have one, under `grad` outside `jit`."""
+    if isinstance(number, jax.core.Tracer):
+        number = number.to_concrete_value()
+    return float(number) if _is_real_scalar(number) else None
+
+
+def _is_real_scalar(value: Any) -> bool:
+    if isinstance(value, (Array, np.ndarray, np.generic)):
+        return not value.ndim and not jnp.iscomplexobj(value)
+    return isinstance(value, int | float)
 
 
 def why_stock_norm(x: Array, epsilon: Any, dtype: DTypeLike | None = None) -> str:
     """Why no norm function can take these arguments; empty if one can."""
-    if isinstance(epsilon, jax.core.Tracer) or np.ndim(epsilon) or not 0 <= float(epsilon) < np.inf:
+    is_fixed = _is_real_scalar(epsilon) and not isinstance(epsilon, jax.core.Tracer)
+    if not is_fixed or not 0 <= float(epsilon) < np.inf:
         return "epsilon is not a fixed number of 0 or more"
-    if dtype is not None and jnp.dtype(dtype) not in _FLOATS:
+    if dtype is not None and jnp.dtype(dtype) not in FLOATS:
         return why_unreadable(x) or f"no kernel writes {jnp.dtype(dtype)}"
     return why_unreadable(x)
 
 
+def why_no_replicas(axis_name: Any, index_groups: Any = None) -> str:
+    if axis_name is not None:
+        try:
+            replicas_of(axis_name, index_groups)
+        except (ValueError, TypeError):
+            return INVALID
+    return ""
+
+
 def why_stock_dropout(x: Array, rate: Any, broadcast_dims: Any = ()) -> str:
-    if np.ndim(rate):
+    if not _is_real_scalar(rate):
         return "the rate is not a scalar"
-    in_range = isinstance(rate, jax.core.Tracer) or 0 <= float(rate) <= 1
+    in_range = (value := _known(rate)) is None or 0 <= value <= 1
     valid = in_range and all(-x.ndim <= axis < x.ndim for axis in broadcast_dims)
     return why_unreadable(x) if valid else INVALID
 
 
 def is_fixed_at(rate: Any, *values: float) -> bool:
-    return not isinstance(rate, jax.core.Tracer) and not np.ndim(rate) and float(rate) in values
+    return _known(rate) in values
 
 
-def for_stock(x: Array, op: str, reason: str) -> Array:
-    """`x`, after telling `explain` that the framework's own code is about to work on it."""
-    return note(x, op, f"the framework's own code, because {reason}")
+def drop(x: Array, rate: Any, key: Any, broadcast_dims: Any = (), *, promotes: bool) -> Array:
+    """Has the type of `x / (1 - rate)`, weak or not. Only a rate that `promotes` widens it."""
+    with jax.numpy_dtype_promotion("standard"):
+        dtype, is_weak = jax.dtypes.result_type(x, 1.0 - rate, 1.0, return_weak_type_flag=True)
+    dtype = dtype if promotes else result_type(x, 1.0)
+    shared = sorted({axis % x.ndim for axis in broadcast_dims})
+    wide = x.astype(result_type(x.dtype, dtype))
+    y = dropout(wide, rate=rate, key=key, broadcast_dims=shared).astype(dtype)
+    return weakly_typed(y) if is_weak else y

@@ -14,7 +14,7 @@ import numpy as np
 from jax import Array, lax
 
 from .. import Stats, batch_norm, group_norm, instance_norm, layer_norm, rms_norm
-from ._framework import INVALID, Activation, activate
+from ._framework import INVALID, Activation, activate, result_type
 
 Axes = tuple[int, ...]
 Shape = tuple[int, ...]
@@ -92,12 +92,12 @@ class Output(NamedTuple):
         return norm(x, self.scale, self.bias, dtype=self.dtype, activation=self.activation)
 
     def bare(self) -> "Output":
-        return Output(None, None, jnp.finfo(self.dtype).dtype, None)
+        return Output(None, None, result_type(jnp.finfo(self.dtype).dtype, np.float32), None)
 
-    def after(self, normalised: Array) -> Array:
+    def after(self, normalized: Array) -> Array:
         """For parameters that the kernel cannot take, such as one scale for each pixel."""
         with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
-            y = normalised if self.scale is None else normalised * self.scale
+            y = normalized if self.scale is None else normalized * self.scale
             y = y if self.bias is None else y + self.bias
         return activate(y.astype(self.dtype), self.activation)
 
@@ -192,6 +192,7 @@ def normalize_batch(
 
 
 def moving_average(old: Array, new: Array, momentum: Any) -> Array:
-    """Unlike `update_running_stats`, it promotes types as the frameworks do."""
+    """In the wider type throughout: bfloat16 would round a momentum of 0.999 to 1."""
     with jax.numpy_dtype_promotion("standard"):
-        return momentum * old + (1 - momentum) * new.reshape(old.shape)
+        kept = momentum * old.astype(result_type(old, new))
+        return kept + (1 - momentum) * new.reshape(old.shape)

@@ -5,7 +5,6 @@ The classes keep the stock names, from which Haiku derives the parameters' paths
 
 import contextlib
 import functools
-import inspect
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
@@ -14,19 +13,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from .. import dropout as _dropout
 from ._framework import (
     INVALID,
+    MISSHAPEN,
     Activated,
-    Patch,
-    activate,
     activation_of,
-    for_stock,
+    drop,
     importing,
     init_with_activation,
     is_fixed_at,
-    patch_of,
     result_type,
+    why_no_replicas,
     why_stock_dropout,
     why_stock_norm,
 )
@@ -42,6 +39,7 @@ from ._normalize import (
     why_no_batch_norm,
     why_out_of_range,
 )
+from ._stock import ForStock, leave_to_stock, patches_of, replaces
 
 with importing("haiku"):
     import haiku as hk
@@ -52,14 +50,9 @@ __all__ = ["BatchNorm", "GroupNorm", "InstanceNorm", "LayerNorm", "RMSNorm", "dr
 
 _Layer = TypeVar("_Layer", bound=type)
 
-# Taken before `accelerate` replaces them, and unwrapped, or interceptors would see each call twice.
-_STOCK = {
-    "layer_norm": inspect.unwrap(hk.LayerNorm.__call__),
-    "rms_norm": inspect.unwrap(hk.RMSNorm.__call__),
-    "group_norm": inspect.unwrap(hk.GroupNorm.__call__),
-    "batch_norm": inspect.unwrap(hk.BatchNorm.__call__),
-}
-_stock_dropout = _stock_basic.dropout_impl
+_SCALED = "name axis eps create_scale scale_init"
+_AFFINE = f"{_SCALED} create_offset offset_init"
+_REPLICATED = "cross_replica_axis cross_replica_axis_index_groups"
 
 
 def _with_stock_policy(cls: _Layer) -> _Layer:
@@ -78,10 +71,6 @@ def _with_stock_policy(cls: _Layer) -> _Layer:
     return cls
 
 
-def _run_stock(op: str, reason: str, layer: Any, x: Array, *args: Any) -> Array:
-    return activate(_STOCK[op](layer, for_stock(x, op, reason), *args), activation_of(layer))
-
-
 def _why_stock(layer: Any, x: Array, scale: Any, offset: Any) -> str:
     twice = (layer.create_scale and scale is not None) or (
         layer.create_offset and offset is not None
@@ -96,12 +85,26 @@ def _float_type(x: Array) -> np.dtype:
     return np.dtype(np.float64 if x.dtype.itemsize == 8 else np.float32)
 
 
-def _output(layer: Any, x: Array, shape: Shape, scale: Any = None, offset: Any = None) -> Output:
-    if layer.create_scale:
-        scale = hk.get_parameter("scale", shape, x.dtype, layer.scale_init)
-    if not isinstance(layer, hk.RMSNorm) and layer.create_offset:
+def _why_bad_axes(listed: Any, rank: int) -> str:
+    """`jnp.mean` takes each axis once."""
+    axes = absolute(listed, rank)
+    repeats = isinstance(listed, Sequence) and len(listed) != len(axes)
+    return INVALID if repeats or not all(0 <= axis < rank for axis in axes) else ""
+
+
+def _scale(layer: Any, x: Array, shape: Shape, given: Any = None) -> Any:
+    if not layer.create_scale:
+        return given
+    return hk.get_parameter("scale", shape, x.dtype, layer.scale_init)
+
+
+def _output(layer: Any, x: Array, shape: Shape, scale: Any, offset: Any, eps: Any = None) -> Output:
+    """`eps` is for the layers that let its type count."""
+    scale = _scale(layer, x, shape, scale)
+    if layer.create_offset:
         offset = hk.get_parameter("offset", shape, x.dtype, layer.offset_init)
-    return Output(scale, offset, result_type(_float_type(x), scale, offset), activation_of(layer))
+    dtype = result_type(_float_type(x), scale, offset, eps)
+    return Output(scale, offset, dtype, activation_of(layer))
 
 
 def _parameter_shape(layer: Any, x: Array) -> Shape:
@@ -115,6 +118,7 @@ class LayerNorm(hk.LayerNorm, Activated):
 
     __init__ = init_with_activation(hk.LayerNorm)
 
+    @replaces(hk.LayerNorm, "layer_norm", f"{_AFFINE} param_axis use_fast_variance")
     def __call__(
         self, inputs: Array, scale: Array | None = None, offset: Array | None = None
     ) -> Array:
@@ -126,8 +130,7 @@ class LayerNorm(hk.LayerNorm, Activated):
         if _stock_layer_norm.ERROR_IF_PARAM_AXIS_NOT_EXPLICIT:
             implicit = (self.create_scale or self.create_offset) and axes != (x.ndim - 1,)
             reason = INVALID if implicit and not self._param_axis_passed_explicitly else reason
-        if reason:
-            return _run_stock("layer_norm", reason, self, x, scale, offset)
+        leave_to_stock(reason)
         output = _output(self, x, _parameter_shape(self, x), scale, offset)
         return normalize(x, axes, self.eps, output)
 
@@ -144,16 +147,18 @@ class RMSNorm(hk.RMSNorm, Activated):
 
     __init__ = init_with_activation(hk.RMSNorm)
 
+    @replaces(hk.RMSNorm, "rms_norm", f"{_SCALED} param_axis")
     def __call__(self, inputs: Array) -> Array:
         x = jnp.asarray(inputs)
-        axes = absolute(self.axis, x.ndim)
-        reason = why_stock_norm(x, self.eps) or why_out_of_range(
-            axes + absolute(self.param_axis, x.ndim), x
+        leave_to_stock(
+            why_stock_norm(x, self.eps)
+            or _why_bad_axes(self.axis, x.ndim)
+            or why_out_of_range(absolute(self.param_axis, x.ndim), x)
         )
-        if reason:
-            return _run_stock("rms_norm", reason, self, x)
-        output = _output(self, x, _parameter_shape(self, x))
-        return normalize(x, axes, self.eps, output, centered=False)
+        scale = _scale(self, x, _parameter_shape(self, x))
+        dtype = result_type(_float_type(x), scale, self.eps)
+        output = Output(scale, None, dtype, activation_of(self))
+        return normalize(x, absolute(self.axis, x.ndim), self.eps, output, centered=False)
 
 
 @_with_stock_policy
@@ -162,18 +167,32 @@ class GroupNorm(hk.GroupNorm, Activated):
 
     __init__ = init_with_activation(hk.GroupNorm)
 
+    @replaces(hk.GroupNorm, "group_norm", f"{_AFFINE} groups data_format")
     def __call__(self, x: Array, scale: Array | None = None, offset: Array | None = None) -> Array:
         x = jnp.asarray(x)
         channels = x.shape[self.channel_index]
         valid = self.rank in (None, x.ndim) and channels % self.groups == 0
-        if reason := _why_stock(self, x, scale, offset) if valid else INVALID:
-            return _run_stock("group_norm", reason, self, x, scale, offset)
+        leave_to_stock(_why_stock(self, x, scale, offset) if valid else INVALID)
         if self.rank is None:
             self._initialize(x, channels)  # `axis` then counts groups and their members apart.
+        leave_to_stock(_why_bad_axes(self.axis, x.ndim + 1))
         axes, channel_axis = absolute(self.axis, x.ndim + 1), self.channel_index % x.ndim
+        before, after = x.shape[1:channel_axis], x.shape[channel_axis + 1 :]
+        split = (-1, *before, self.groups, channels // self.groups, *after)
+        if not channel_axis or tuple(self.group_shape) != split:
+            raise ForStock("Haiku reshapes the input to the shape of the layer's first one")
         shape = shape_along((channel_axis,), x)[channel_axis:]
-        output = _output(self, x, shape, scale, offset)
+        output = _output(self, x, shape, scale, offset, self.eps)
         return normalize_groups(x, channel_axis, self.groups, axes, self.eps, output)
+
+
+def _type_for(average: Any, x: Array) -> np.dtype:
+    """In which to hand it a statistic: x's, unless that is 16 bits wide and its state is wider."""
+    dtype = _float_type(x)
+    if dtype.itemsize == 2 and not hk.running_init():
+        with contextlib.suppress(ValueError):  # It has no state yet.
+            return result_type(dtype, average.average)
+    return dtype
 
 
 @_with_stock_policy
@@ -182,6 +201,7 @@ class BatchNorm(hk.BatchNorm, Activated):
 
     __init__ = init_with_activation(hk.BatchNorm)
 
+    @replaces(hk.BatchNorm, "batch_norm", f"{_AFFINE} {_REPLICATED} decay_rate data_format")
     def __call__(
         self,
         inputs: Array,
@@ -195,37 +215,38 @@ class BatchNorm(hk.BatchNorm, Activated):
         if listed is None:
             listed = others(absolute(self.channel_index, x.ndim), x.ndim)
         axes = absolute(listed, x.ndim)
-        if reason := _why_stock(self, x, scale, offset) or why_no_batch_norm(axes, x):
-            arguments = is_training, test_local_stats, scale, offset
-            return _run_stock("batch_norm", reason, self, x, *arguments)
-
-        dtype, averages, given = _float_type(x), (self.mean_ema, self.var_ema), None
-        if not is_training and not test_local_stats:
-            given = self.mean_ema.average.astype(dtype), self.var_ema.average.astype(dtype)
+        leave_to_stock(
+            _why_stock(self, x, scale, offset)
+            or _why_bad_axes(listed, x.ndim)
+            or why_no_batch_norm(axes, x)
+        )
+        kept, given = shape_along(others(axes, x.ndim), x), None
+        replicas = self.cross_replica_axis or None, self.cross_replica_axis_index_groups
+        if is_training or test_local_stats:
+            leave_to_stock(why_no_replicas(*replicas))
+        else:
+            given = self.mean_ema.average, self.var_ema.average
+            if any(value.shape != kept for value in given):
+                raise ForStock(MISSHAPEN)
         # Haiku's parameters keep their size along an axis that is listed as a negative number.
         output = _output(self, x, shape_along(others(tuple(listed), x.ndim), x), scale, offset)
-        replicas = self.cross_replica_axis or None, self.cross_replica_axis_index_groups
         y, batch = normalize_batch(x, axes, self.eps, output, given, *replicas)
         if is_training:
             with jax.numpy_dtype_promotion("standard"):  # Haiku's debiasing needs it.
-                for average, new in zip(averages, batch, strict=True):
-                    average(new.reshape(shape_along(others(axes, x.ndim), x)).astype(dtype))
+                for average, new in zip((self.mean_ema, self.var_ema), batch, strict=True):
+                    average(new.reshape(kept).astype(_type_for(average, x)))
         return y
 
 
+# `hk.dropout` only calls this one.
+@replaces(_stock_basic.dropout_impl, "dropout")
 def dropout(rng: Array, rate: float, x: Array, broadcast_dims: Sequence[int] = ()) -> Array:
     """`haiku.dropout`, with the mask of `jaxnorm.dropout_mask`."""
     if rng is None or is_fixed_at(rate, 0, 1):  # Haiku returns x or raises an error.
-        return _stock_dropout(rng, rate, x, broadcast_dims)
+        raise ForStock
     x = jnp.asarray(x)
-    if reason := why_stock_dropout(x, rate, broadcast_dims):
-        return _stock_dropout(rng, rate, for_stock(x, "dropout", reason), broadcast_dims)
-    y = _dropout(x, rate=rate, key=rng, broadcast_dims=absolute(broadcast_dims, x.ndim))
-    return y.astype(result_type(y, rate))
+    leave_to_stock(why_stock_dropout(x, rate, broadcast_dims))
+    return drop(x, rate, rng, broadcast_dims, promotes=True)
 
 
-_PATCHES = [
-    *map(patch_of, (LayerNorm, RMSNorm, GroupNorm, BatchNorm)),
-    # `hk.dropout` calls this, so copies of that name, as in `hk.nets.MLP`, follow too.
-    Patch(_stock_basic, "dropout_impl", dropout, is_dropout=True),
-]
+_PATCHES = patches_of(LayerNorm, RMSNorm, GroupNorm, BatchNorm, dropout)

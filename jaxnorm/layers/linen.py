@@ -4,35 +4,37 @@ The classes keep the stock names, from which Linen derives the parameters' paths
 """
 
 import dataclasses
-import inspect
+from functools import partial
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
-from .. import dropout
 from . import _flax
 from ._framework import (
+    MISSHAPEN,
     Activated,
     Activation,
-    activate,
-    activation_of,
-    for_stock,
+    drop,
     importing,
     is_fixed_at,
-    patch_of,
     result_type,
+    why_no_replicas,
     why_stock_dropout,
 )
-from ._normalize import Output, absolute, moving_average, normalize_batch
+from ._normalize import Output, moving_average, normalize_batch
+from ._stock import ForStock, leave_to_stock, patches_of, replaces
 
 with importing("flax"):
     from flax import linen as nn
 
 __all__ = ["BatchNorm", "Dropout", "GroupNorm", "InstanceNorm", "LayerNorm", "RMSNorm"]
 
-# Taken before `accelerate` replaces them, and unwrapped, or Linen would record each call twice.
-_STOCK = {name: inspect.unwrap(getattr(nn, name).__call__) for name in __all__}
+
+def _replaces(stock: type, op: str) -> Any:
+    own = "" if op == "dropout" else "force_float32_reductions"
+    return replaces(stock, op, f"{_flax.OPTIONS[op]} {own} parent name")
 
 
 def _declare_output(layer: Any, plan: _flax.Plan, x: Array) -> Output:
@@ -41,19 +43,20 @@ def _declare_output(layer: Any, plan: _flax.Plan, x: Array) -> Output:
     def declare(name: str) -> Array | None:
         if (name, plan.op) == ("bias", "rms_norm") or not getattr(layer, f"use_{name}"):
             return None
-        value = layer.param(name, getattr(layer, f"{name}_init"), shape, layer.param_dtype)
-        return value if layer.force_float32_reductions else jnp.asarray(value, layer.param_dtype)
+        return layer.param(name, getattr(layer, f"{name}_init"), shape, layer.param_dtype)
 
     scale, bias = declare("scale"), declare("bias")
-    return plan.output(layer, x, scale, bias, _flax.output_type(layer, x, scale, bias))
+    counted = [  # Linen would round them to `param_dtype`. Only the result's type follows it.
+        parameter if layer.force_float32_reductions else jnp.dtype(layer.param_dtype)
+        for parameter in (scale, bias)
+        if parameter is not None
+    ]
+    return plan.output(layer, x, scale, bias, _flax.output_type(layer, x, *counted))
 
 
-def _call(name: str, layer: Any, plan: _flax.Plan, x: Array, mask: Any) -> Array:
+def _call(layer: Any, plan: _flax.Plan, x: Array, mask: Any) -> Array:
     x = jnp.asarray(x)
-    # The choice comes first, because a parameter cannot be declared twice.
-    if reason := plan.why_stock(layer, x, mask):
-        y = _STOCK[name](layer, for_stock(x, plan.op, reason), mask=mask)
-        return activate(y, activation_of(layer))
+    leave_to_stock(plan.why_stock(layer, x, mask))
     return plan.run(layer, x, _declare_output(layer, plan, x))
 
 
@@ -63,8 +66,9 @@ class LayerNorm(nn.LayerNorm, Activated):
     activation: Activation = dataclasses.field(default=None, kw_only=True)
 
     @nn.compact
+    @_replaces(nn.LayerNorm, "layer_norm")
     def __call__(self, x: Any, *, mask: Array | None = None) -> Array:
-        return _call("LayerNorm", self, _flax.plan_rows("layer_norm", self, x), x, mask)
+        return _call(self, _flax.plan_rows("layer_norm", self, x), x, mask)
 
 
 class RMSNorm(nn.RMSNorm, Activated):
@@ -73,8 +77,9 @@ class RMSNorm(nn.RMSNorm, Activated):
     activation: Activation = dataclasses.field(default=None, kw_only=True)
 
     @nn.compact
+    @_replaces(nn.RMSNorm, "rms_norm")
     def __call__(self, x: Any, *, mask: Array | None = None) -> Array:
-        return _call("RMSNorm", self, _flax.plan_rows("rms_norm", self, x), x, mask)
+        return _call(self, _flax.plan_rows("rms_norm", self, x), x, mask)
 
 
 class InstanceNorm(nn.InstanceNorm, Activated):
@@ -83,8 +88,9 @@ class InstanceNorm(nn.InstanceNorm, Activated):
     activation: Activation = dataclasses.field(default=None, kw_only=True)
 
     @nn.compact
+    @_replaces(nn.InstanceNorm, "instance_norm")
     def __call__(self, x: Any, *, mask: Array | None = None) -> Array:
-        return _call("InstanceNorm", self, _flax.plan_instances(self, x), x, mask)
+        return _call(self, _flax.plan_instances(self, x), x, mask)
 
 
 def _count_groups(layer: Any, channels: int) -> int:
@@ -100,9 +106,10 @@ class GroupNorm(nn.GroupNorm, Activated):
     activation: Activation = dataclasses.field(default=None, kw_only=True)
 
     @nn.compact
+    @_replaces(nn.GroupNorm, "group_norm")
     def __call__(self, x: Any, *, mask: Array | None = None) -> Array:
         plan = _flax.plan_groups(self, x, _count_groups(self, x.shape[-1]))
-        return _call("GroupNorm", self, plan, x, mask)
+        return _call(self, plan, x, mask)
 
 
 class BatchNorm(nn.BatchNorm, Activated):
@@ -111,6 +118,7 @@ class BatchNorm(nn.BatchNorm, Activated):
     activation: Activation = dataclasses.field(default=None, kw_only=True)
 
     @nn.compact
+    @_replaces(nn.BatchNorm, "batch_norm")
     def __call__(
         self, x: Any, use_running_average: bool | None = None, *, mask: Array | None = None
     ) -> Array:
@@ -119,30 +127,28 @@ class BatchNorm(nn.BatchNorm, Activated):
         )
         x = jnp.asarray(x)
         plan = _flax.plan_batch(self, x)
-        if reason := plan.why_stock(self, x, None if frozen else mask):
-            x = for_stock(x, plan.op, reason)
-            y = _STOCK["BatchNorm"](self, x, use_running_average, mask=mask)
-            return activate(y, activation_of(self))
+        leave_to_stock(plan.why_stock(self, x, None if frozen else mask))
+        shape = tuple(x.shape[axis] for axis in plan.features)
+        existing: list[Any] = [self.get_variable("batch_stats", name) for name in ("mean", "var")]
+        if any(jnp.shape(leaf) != shape for leaf in jax.tree.leaves(existing)):
+            raise ForStock(MISSHAPEN)
+        updates = not frozen and not self.is_initializing()  # Named axes need not exist before.
+        replicas = (self.axis_name, self.axis_index_groups) if updates else (None, None)
+        leave_to_stock(why_no_replicas(*replicas))
 
-        shape, forced = [x.shape[axis] for axis in plan.features], self.force_float32_reductions
+        forced = self.force_float32_reductions
         stored = jnp.float32 if forced else self.param_dtype
-        mean = self.variable("batch_stats", "mean", jnp.zeros, shape, stored)
-        var = self.variable("batch_stats", "var", jnp.ones, shape, stored)
+        mean = self.variable("batch_stats", "mean", partial(jnp.zeros, dtype=stored), [*shape])
+        var = self.variable("batch_stats", "var", partial(jnp.ones, dtype=stored), [*shape])
         output = _declare_output(self, plan, x)
-        if frozen:
-            given = mean.value, var.value
-            if not forced:
-                given = jnp.asarray(mean.value, stored), jnp.asarray(var.value, stored)
-            return normalize_batch(x, plan.axes, self.epsilon, output, given)[0]
-        if self.is_initializing():  # Named axes need not exist yet.
-            return normalize_batch(x, plan.axes, self.epsilon, output)[0]
-
-        y, batch = normalize_batch(
-            x, plan.axes, self.epsilon, output, None, self.axis_name, self.axis_index_groups
-        )
-        measured = result_type(_flax.output_type(self, x), jnp.float32 if forced else None)
-        for running, new in zip((mean, var), batch, strict=True):
-            running.value = moving_average(running.value, new.astype(measured), self.momentum)
+        given = (mean.value, var.value) if frozen else None
+        y, batch = normalize_batch(x, plan.axes, self.epsilon, output, given, *replicas)
+        if updates:
+            measured = result_type(_flax.output_type(self, x), jnp.float32 if forced else None)
+            for running, new in zip((mean, var), batch, strict=True):
+                old = running.value
+                dtype = result_type(old, measured, self.momentum)
+                running.value = moving_average(old, new, self.momentum).astype(dtype)
         return y
 
 
@@ -150,18 +156,19 @@ class Dropout(nn.Dropout):
     """`flax.linen.Dropout`, with the mask of `jaxnorm.dropout_mask`."""
 
     @nn.compact
+    @_replaces(nn.Dropout, "dropout")
     def __call__(
         self, inputs: Any, deterministic: bool | None = None, rng: Array | None = None
     ) -> Array:
         is_off = nn.merge_param("deterministic", self.deterministic, deterministic)
-        if is_off or is_fixed_at(self.rate, 0, 1):  # Nothing is drawn.
-            return inputs if is_off else _STOCK["Dropout"](self, inputs, deterministic, rng)
+        if is_off:
+            return inputs
+        if is_fixed_at(self.rate, 0, 1):  # Nothing is drawn.
+            raise ForStock
         x = jnp.asarray(inputs)
-        if reason := why_stock_dropout(x, self.rate, self.broadcast_dims):
-            return _STOCK["Dropout"](self, for_stock(x, "dropout", reason), deterministic, rng)
+        leave_to_stock(why_stock_dropout(x, self.rate, self.broadcast_dims))
         key = self.make_rng(self.rng_collection) if rng is None else rng
-        shared = absolute(self.broadcast_dims, x.ndim)
-        return dropout(x, rate=self.rate, key=key, broadcast_dims=shared)
+        return drop(x, self.rate, key, self.broadcast_dims, promotes=False)
 
 
-_PATCHES = [patch_of(globals()[name]) for name in __all__]
+_PATCHES = patches_of(*(globals()[name] for name in __all__))

@@ -1,25 +1,25 @@
 """Flax NNX's norm layers and dropout, on jaxnorm."""
 
+import math
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .. import dropout
 from . import _flax
 from ._framework import (
+    MISSHAPEN,
     Activated,
-    activate,
-    activation_of,
-    for_stock,
+    drop,
     importing,
     init_with_activation,
     is_fixed_at,
-    patch_of,
+    why_no_replicas,
     why_stock_dropout,
+    why_unreadable,
 )
-from ._normalize import Output, absolute, moving_average, normalize_batch
+from ._normalize import Output, moving_average, normalize_batch
+from ._stock import ForStock, leave_to_stock, patches_of, replaces
 
 with importing("flax"):
     from flax import nnx
@@ -27,8 +27,10 @@ with importing("flax"):
 
 __all__ = ["BatchNorm", "Dropout", "GroupNorm", "InstanceNorm", "LayerNorm", "RMSNorm"]
 
-# Taken before `accelerate` replaces them.
-_STOCK = {name: getattr(nnx, name).__call__ for name in __all__}
+
+def _replaces(stock: type, op: str) -> Any:
+    own = "" if op == "dropout" else "num_features promote_dtype scale_metadata bias_metadata"
+    return replaces(stock, op, f"{_flax.OPTIONS[op]} {own} rngs")
 
 
 def _promote(
@@ -37,23 +39,21 @@ def _promote(
     """x, the output and the statistics, after the layer's `promote_dtype`."""
     variables = [layer.scale] if plan.op == "rms_norm" else [layer.scale, layer.bias]
     small = (*statistics, *(None if v is None else v[...] for v in variables))
-    if layer.promote_dtype is promote_dtype:  # The kernel converts x as it reads it.
-        with jax.numpy_dtype_promotion("standard"):
-            dtype = _flax.output_type(layer, x, *small)
-            small = promote_dtype(small, dtype=dtype)
+    if layer.promote_dtype is promote_dtype:
+        # It decides the result's type alone. The kernel reads each operand unrounded.
+        dtype = _flax.output_type(layer, x, *small)
     else:
         x, *promoted = layer.promote_dtype((x, *small), dtype=layer.dtype)
+        leave_to_stock(why_unreadable(x))
         small = tuple(promoted)
         dtype = _flax.output_type(layer, x, *small[len(statistics) :])
     scale, bias, *_ = *small[len(statistics) :], None
     return x, plan.output(layer, x, scale, bias, dtype), small[: len(statistics)]
 
 
-def _call(name: str, layer: Any, plan: _flax.Plan, x: Array, mask: Any) -> Array:
+def _call(layer: Any, plan: _flax.Plan, x: Array, mask: Any) -> Array:
     x = jnp.asarray(x)
-    if reason := plan.why_stock(layer, x, mask):
-        y = _STOCK[name](layer, for_stock(x, plan.op, reason), mask=mask)
-        return activate(y, activation_of(layer))
+    leave_to_stock(plan.why_stock(layer, x, mask))
     x, output, _ = _promote(layer, plan, x)
     return plan.run(layer, x, output)
 
@@ -63,8 +63,9 @@ class LayerNorm(nnx.LayerNorm, Activated):
 
     __init__ = init_with_activation(nnx.LayerNorm)
 
+    @_replaces(nnx.LayerNorm, "layer_norm")
     def __call__(self, x: Any, *, mask: Array | None = None) -> Array:
-        return _call("LayerNorm", self, _flax.plan_rows("layer_norm", self, x), x, mask)
+        return _call(self, _flax.plan_rows("layer_norm", self, x), x, mask)
 
 
 class RMSNorm(nnx.RMSNorm, Activated):
@@ -72,8 +73,9 @@ class RMSNorm(nnx.RMSNorm, Activated):
 
     __init__ = init_with_activation(nnx.RMSNorm)
 
+    @_replaces(nnx.RMSNorm, "rms_norm")
     def __call__(self, x: Any, mask: Array | None = None) -> Array:
-        return _call("RMSNorm", self, _flax.plan_rows("rms_norm", self, x), x, mask)
+        return _call(self, _flax.plan_rows("rms_norm", self, x), x, mask)
 
 
 class InstanceNorm(nnx.InstanceNorm, Activated):
@@ -81,8 +83,9 @@ class InstanceNorm(nnx.InstanceNorm, Activated):
 
     __init__ = init_with_activation(nnx.InstanceNorm)
 
+    @_replaces(nnx.InstanceNorm, "instance_norm")
     def __call__(self, x: Any, *, mask: Array | None = None) -> Array:
-        return _call("InstanceNorm", self, _flax.plan_instances(self, x), x, mask)
+        return _call(self, _flax.plan_instances(self, x), x, mask)
 
 
 class GroupNorm(nnx.GroupNorm, Activated):
@@ -90,14 +93,17 @@ class GroupNorm(nnx.GroupNorm, Activated):
 
     __init__ = init_with_activation(nnx.GroupNorm)
 
+    @_replaces(nnx.GroupNorm, "group_norm")
     def __call__(self, x: Any, *, mask: Array | None = None) -> Array:
         fits = x.shape[-1] == self.num_groups * self.group_size
         plan = _flax.plan_groups(self, x, self.num_groups if fits else 0)
+        if self.feature_axis not in (-1, x.ndim - 1):
+            plan = plan._replace(obstacle="the parameters do not lie along the last axis")
         # NNX repeats the statistics along their axis 1, whether or not the groups lie there. A
         # model that was trained so depends on it.
         if x.ndim - len(plan.axes) > 1 and 1 not in (self.num_groups, self.group_size):
             plan = plan._replace(obstacle="NNX mixes up the groups when it keeps several axes")
-        return _call("GroupNorm", self, plan, x, mask)
+        return _call(self, plan, x, mask)
 
 
 class BatchNorm(nnx.BatchNorm, Activated):
@@ -105,32 +111,37 @@ class BatchNorm(nnx.BatchNorm, Activated):
 
     __init__ = init_with_activation(nnx.BatchNorm)
 
+    @_replaces(nnx.BatchNorm, "batch_norm")
     def __call__(
         self, x: Any, use_running_average: bool | None = None, *, mask: Array | None = None
     ) -> Array:
         frozen = self.use_running_average if use_running_average is None else use_running_average
         if frozen is None:  # NNX has the error for it.
-            return _STOCK["BatchNorm"](self, x, mask=mask)
+            raise ForStock
         x = jnp.asarray(x)
         plan = _flax.plan_batch(self, x)
-        if reason := plan.why_stock(self, x, None if frozen else mask):
-            y = _STOCK["BatchNorm"](self, for_stock(x, plan.op, reason), frozen, mask=mask)
-            return activate(y, activation_of(self))
+        leave_to_stock(plan.why_stock(self, x, None if frozen else mask))
+        running = self.mean[...], self.var[...]
+        if any(old.size != math.prod(x.shape[axis] for axis in plan.features) for old in running):
+            raise ForStock(MISSHAPEN)
+        replicas = (None, None) if frozen else (self.axis_name, self.axis_index_groups)
+        leave_to_stock(why_no_replicas(*replicas))
 
-        x, output, given = _promote(self, plan, x, self.mean[...], self.var[...])
-        if frozen:
-            return normalize_batch(x, plan.axes, self.epsilon, output, given)[0]
+        x, output, given = _promote(self, plan, x, *running)
         y, batch = normalize_batch(
-            x, plan.axes, self.epsilon, output, None, self.axis_name, self.axis_index_groups
+            x, plan.axes, self.epsilon, output, given if frozen else None, *replicas
         )
-        for running, new in zip((self.mean, self.var), batch, strict=True):
-            running[...] = lax.stop_gradient(moving_average(running[...], new, self.momentum))
+        if not frozen:
+            for variable, old, new in zip((self.mean, self.var), running, batch, strict=True):
+                average = moving_average(old, new, self.momentum).astype(old.dtype)
+                variable[...] = lax.stop_gradient(average)
         return y
 
 
 class Dropout(nnx.Dropout):
     """`flax.nnx.Dropout`, with the mask of `jaxnorm.dropout_mask`."""
 
+    @_replaces(nnx.Dropout, "dropout")
     def __call__(
         self,
         inputs: Any,
@@ -142,17 +153,14 @@ class Dropout(nnx.Dropout):
         if is_off:
             return inputs
         source = self.rngs if rngs is None else rngs
-        complete = is_off is not None and isinstance(source, nnx.Rngs | nnx.RngStream | Array)
+        complete = is_off is not None and isinstance(source, (nnx.Rngs, nnx.RngStream, Array))
         if not complete or is_fixed_at(self.rate, 0, 1):  # NNX raises an error or draws nothing.
-            return _STOCK["Dropout"](self, inputs, deterministic=is_off, rngs=rngs)
+            raise ForStock
         x = jnp.asarray(inputs)
-        if reason := why_stock_dropout(x, self.rate, self.broadcast_dims):
-            x = for_stock(x, "dropout", reason)
-            return _STOCK["Dropout"](self, x, deterministic=is_off, rngs=rngs)
+        leave_to_stock(why_stock_dropout(x, self.rate, self.broadcast_dims))
         stream = source[self.rng_collection] if isinstance(source, nnx.Rngs) else source
         key = stream() if isinstance(stream, nnx.RngStream) else stream
-        shared = absolute(self.broadcast_dims, x.ndim)
-        return dropout(x, rate=self.rate, key=key, broadcast_dims=shared)
+        return drop(x, self.rate, key, self.broadcast_dims, promotes=False)
 
 
-_PATCHES = [patch_of(globals()[name]) for name in __all__]
+_PATCHES = patches_of(*(globals()[name] for name in __all__))

@@ -1,23 +1,18 @@
 """Turns FFI kernels into JAX operations that work under every transformation.
 
-The machinery, which knows no operation:
+Nothing here knows a particular operation: those are in `_ops/`.
 
-    call.py             what a primitive is told: operands, wanted results, axes, options
-    kernel.py           a kernel as a primitive
-    batching.py         vmap
-    tangent.py          a backward kernel as the transpose of a linear primitive
-    differentiation.py  two kernels as one differentiable operation
-    lowering.py         the choice between a kernel and its definition
-    partitioning.py     meshes
-    tilings.py          XLA's shardings, named by the axes of a mesh
-    specs.py            the sharding that a call's arrays agree on
-    exchange.py         all-to-alls for arrays that disagree with it
-    shard.py            what one device runs on its shard
-    launch.py           the choice of an engine
-    rows.py, columns.py a call's arrays as that engine sees them
-    custom_call.py      the custom call itself
-    record.py           what `explain` reads
-    compat.py           all that leans on JAX's unstable interfaces
-
-Each other module declares one operation.
+    call.py          what a primitive is told (`Call`), and what a kernel declares (`Signature`)
+    axes.py          reductions over a call's axes, and the type of its arithmetic
+    kernel.py        a kernel as a primitive, with `vmap`
+    autodiff.py      a forward and a backward kernel as one differentiable operation
+    linear.py        a value that `linear_transpose` treats as another formula for it
+    lowering.py      the choice between a kernel and its definition in plain JAX
+    record.py        what `explain` reads
+    uint64.py        64-bit indices, for dropout masks
+    interpreters.py  rules for checkify and jet
+    imports.py       the wait for a program to import those two
+    compat.py        all else that leans on JAX's unstable interfaces
+    ffi/             from one device's arrays to a custom call
+    sharding/        from a mesh to one device's arrays
 """

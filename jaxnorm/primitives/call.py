@@ -13,17 +13,18 @@ from typing import Any, NamedTuple
 import numpy as np
 from jax import Array
 
-from ..reference.rows import Rows
+from .axes import Rows
 
 Shape = tuple[int, ...]
 Arrays = dict[str, Array]
 Program = Callable[..., Sequence[Array]]  # From a call's operands to its results, both in order.
+Launch = Callable[["Call", Arrays], Arrays]  # Runs a kernel on named operands.
 
 
 class Role(enum.Enum):
     FULL = enum.auto()  # The call's shape.
     ROW = enum.auto()  # One value for each row: the normalised axes have size 1.
-    PARAM = enum.auto()  # An operand that broadcasts, or a result summed over its flat axes.
+    PARAM = enum.auto()  # An operand that broadcasts, or a result summed over its reduced axes.
 
 
 def with_derivatives(roles: Mapping[str, Role]) -> dict[str, Role]:
@@ -31,22 +32,28 @@ def with_derivatives(roles: Mapping[str, Role]) -> dict[str, Role]:
     return {**roles, **{f"d{name}": role for name, role in roles.items()}}
 
 
-def flat_axes(shape: Shape) -> tuple[int, ...]:
+def is_derivative(name: str, roles: Mapping[str, Role]) -> bool:
+    return name[0] == "d" and name[1:] in roles
+
+
+def size_one_axes(shape: Shape) -> tuple[int, ...]:
     return tuple(axis for axis in range(-len(shape), 0) if shape[axis] == 1)
 
 
 class Slot(NamedTuple):
-    """A wanted result. It has the call's shape, except for size 1 on its `flat` axes."""
+    """A wanted result. It has the call's shape, except for size 1 on its `reduced_axes`."""
 
     name: str
     dtype: np.dtype
-    flat: tuple[int, ...] = ()
+    reduced_axes: tuple[int, ...] = ()
 
     def shape_in(self, shape: Shape) -> Shape:
-        return tuple(1 if axis in self.flat else shape[axis] for axis in range(-len(shape), 0))
+        return tuple(
+            1 if axis in self.reduced_axes else shape[axis] for axis in range(-len(shape), 0)
+        )
 
     def __repr__(self) -> str:
-        return f"{self.name}:{self.dtype.name}{list(self.flat) or ''}"
+        return f"{self.name}:{self.dtype.name}{list(self.reduced_axes) or ''}"
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -54,12 +61,12 @@ class Call:
     operands: tuple[str, ...] = ()  # The names of those that are present.
     results: tuple[Slot, ...]
     axes: tuple[int, ...]  # The normalised ones. A pointwise operation has none.
-    numbered: tuple[int, ...] = ()  # Those along which a key's mask varies.
+    numbered: tuple[int, ...] = ()  # The axes along which the dropout mask varies.
     options: Any  # The operation's own, hashable.
     implementation: str | None
 
     def result_shapes(self, shape: Shape) -> dict[str, Shape]:
-        """From the first operand's."""
+        """`shape` is the first operand's."""
         return {slot.name: slot.shape_in(shape) for slot in self.results}
 
     def replace(self, **changes: Any) -> "Call":
@@ -67,31 +74,48 @@ class Call:
 
 
 class ColumnTarget(NamedTuple):
+    """A kernel of the column engines, which reduce over axes that are not the last."""
+
     name: str
-    by_row: bool = False  # Whether it reduces one inner run of axes, along which parameters vary.
+    # True for a row operation, such as layer norm, over an axis that is not the last.
+    by_row: bool = False
     takes: Callable[[Call], bool] = lambda call: True
-    measures: bool = True  # False if its statistics are given.
+    measures: bool = True  # Whether it computes its statistics, or is given them.
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
+@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
 class Signature:
-    """All that a kernel declares."""
+    """All that the machinery needs to know about one kernel."""
 
     name: str  # As `explain` shows it.
-    target: str | None  # On the row engines.
+    target: str | None = None  # On the row engines, without its version.
     roles: Mapping[str, Role]  # Of operands and results alike.
-    definition: Callable[..., Arrays]  # See jaxnorm/reference.
-    attributes: Callable[[Any], dict[str, Any]]  # The targets', from the call's options.
+    definition: Callable[..., Arrays]  # In plain JAX. See jaxnorm/_ops/__init__.py.
+    attributes: Callable[[Any], dict[str, Any]]  # From the call's options.
     columns: ColumnTarget | None = None
-    # For rows that are split among devices: `across_shards(launch, rows, call, operands)`
-    # may put `rows`' collectives around any `launch(call, operands)` on the device's own part.
+    # `across_shards(launch, rows, call, operands)` handles rows that are split among devices: it
+    # calls `launch` on this device's part, and joins the results with `rows`' collectives. Without
+    # it, such rows take the definition.
     across_shards: Callable[..., Arrays] | None = None
     overwrites: str | None = None  # A result that may take the first operand's buffer.
     # From a call and its first operand's type: why XLA is faster on NVIDIA's GPUs, if it is.
     why_xla_wins: Callable[[Call, Any], str] = lambda call, first: ""
-    # If `columns` takes every call: from one whose axes are last and its operands' shapes, whether
-    # `target` is faster.
+    # Whether `target` is faster than `columns`, for a call that both can take. None means always.
     suits_rows: Callable[[Call, Mapping[str, Shape]], bool] | None = None
+
+    def backward(self, definition: Callable[..., Arrays], **changes: Any) -> "Signature":
+        """The signature of this forward kernel's backward kernel."""
+        target, columns = self.target, self.columns
+        return dataclasses.replace(
+            self,
+            name=f"{self.name}_backward",
+            target=target and target.replace("_forward", "_backward"),
+            columns=columns
+            and columns._replace(name=columns.name.replace("_forward", "_backward")),
+            roles=with_derivatives(self.roles),
+            definition=definition,
+            **changes,
+        )
 
     def evaluate(self, call: Call, rows: Rows, operands: Arrays) -> Arrays:
         """The call's results, by the definition."""
@@ -103,7 +127,7 @@ class Signature:
         def fitted(slot: Slot) -> Array:
             result = results[slot.name]
             if self.roles[slot.name] is Role.PARAM:
-                result = result.sum(slot.flat, keepdims=True)
+                result = result.sum(slot.reduced_axes, keepdims=True)
             return result.astype(slot.dtype)
 
         return {slot.name: fitted(slot) for slot in call.results}

@@ -1,4 +1,4 @@
-"""Everything that leans on JAX's unstable interfaces.
+"""Everything that leans on JAX's unstable interfaces, but for the rules in interpreters.py.
 
 Where one has changed, the cost is speed and not correctness: dead results are still computed, or a
 call on a mesh takes its plain definition and `explain` says so.
@@ -16,12 +16,14 @@ from jax.interpreters import batching, mlir, partial_eval
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 from jaxlib.mlir import ir
 
-from .tilings import Tiling
+from .sharding.tilings import Tiling
 
 if TYPE_CHECKING:
     from jax.extend.core import Primitive
 else:  # The same class. jax.extend loads Pallas, which would nearly double jaxnorm's import time.
     Primitive = next(cls for cls in type(jax.lax.add_p).__mro__ if cls.__name__ == "Primitive")
+
+_JITTED: Any = type(jax.jit(lambda: None))
 
 Context = Any  # An mlir.LoweringRuleContext, whose fields have wider types than they ever hold.
 
@@ -44,18 +46,35 @@ def register_uncached_lowering(primitive: Primitive, rule: Callable[..., Any]) -
     mlir.register_lowering(primitive, rule, cacheable=False)
 
 
-def register_dce(primitive: Primitive, narrow: Callable[..., dict[str, Any]]) -> None:
-    """`narrow(used, **params)` gives the parameters that compute only the `used` results."""
+def register_dce(primitive: Primitive, prune: Callable[..., dict[str, Any]]) -> None:
+    """`prune(used, **params)` gives the parameters that compute only the `used` results."""
 
     def rule(used: Sequence[bool], *rest: Any) -> tuple[list[bool], Any]:
         eqn = rest[-1]  # JAX 0.12 passes one more argument before it.
         if not any(used):
             return [False] * len(eqn.invars), None
         outvars = [*compress(eqn.outvars, used)]
-        narrowed = eqn.replace(params=narrow(used, **eqn.params), outvars=outvars)
-        return [True] * len(eqn.invars), narrowed
+        pruned = eqn.replace(params=prune(used, **eqn.params), outvars=outvars)
+        return [True] * len(eqn.invars), pruned
 
     getattr(partial_eval, "dce_rules", {})[primitive] = rule
+
+
+def source_of(function: Any) -> Any:
+    """What a function has in common with its copies: its code, and that of its derivative."""
+    if isinstance(function, jax.custom_jvp):
+        # `defjvps` keeps its rules in a closure.
+        cells = [cell.cell_contents for cell in getattr(function.jvp, "__closure__", None) or ()]
+        rules = [rule for cell in cells if isinstance(cell, tuple) for rule in cell]
+        return [*map(source_of, (function.fun, function.jvp, *rules))]
+    if type(function) is _JITTED:
+        return source_of(function.__getstate__().get("fun", id(function)))
+    return getattr(function, "__code__", function)
+
+
+def weakly_typed(array: Array) -> Array:
+    convert = jax.lax.convert_element_type_p  # The public function cannot ask for a weak type.
+    return convert.bind(array, new_dtype=array.dtype, weak_type=True, sharding=None)
 
 
 def is_callers_buffer(value: Any) -> bool:
@@ -113,7 +132,8 @@ def _why_unreachable(ctx: Context) -> str:
             return "a custom partitioning rule cannot be exported"
         if not jax.config.values.get("jax_use_shardy_partitioner", True):
             return "the Shardy partitioner is turned off"
-        tiling_of(NamedSharding(AbstractMesh((2,), ("i",)), PartitionSpec("i")), 1, 2)  # A trial.
+        # Raises if JAX has changed what it relies on.
+        tiling_of(NamedSharding(AbstractMesh((2,), ("i",)), PartitionSpec("i")), 1, 2)
     return ""
 
 

@@ -7,15 +7,14 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
-from jax.interpreters import ad
+from jax import Array, lax
+from jax.interpreters import ad, batching
 
-from ..reference.rows import Rows
-from . import compat, lowering, record
-from .batching import register_batching
-from .call import Arrays, Call, Role, Signature
+from . import compat, interpreters, lowering, record
+from .axes import Rows
+from .call import Arrays, Call, Role, Signature, is_derivative
 from .compat import Primitive
-from .partitioning import result_type
+from .sharding.partitioning import result_type, zeros_of
 
 
 def define_primitive(
@@ -30,7 +29,8 @@ def define_primitive(
     jitted = lru_cache(256)(lambda call: jax.jit(partial(primitive.bind, call=call)))
 
     def evaluate(*operands: Array, call: Call) -> Sequence[Array]:
-        # On a NaN, JAX would evaluate the jitted function's primitives, and so come back here.
+        # With these options, JAX would run the jitted function's primitives one by one, and so call
+        # this function again, without end.
         with jax.disable_jit(False), jax.debug_nans(False), jax.debug_infs(False):
             results = jitted(call)(*operands)
         for slot, result in zip(call.results, results, strict=True):
@@ -53,7 +53,8 @@ def define_primitive(
     primitive.def_impl(evaluate)
     primitive.def_abstract_eval(result_types)
     ad.primitive_jvps[primitive] = jvp
-    register_batching(primitive, roles)
+    _register_batching(primitive, roles)
+    interpreters.register(primitive, plain)
     compat.register_dce(primitive, _without_unused)
     return primitive
 
@@ -73,6 +74,7 @@ class Kernel:
     def __init__(self, signature: Signature) -> None:
         self.signature, self.roles = signature, signature.roles
         self._primitive = define_primitive(signature.name, signature.roles, self._plain)
+        ad.primitive_transposes[self._primitive] = self._transpose
         lowering.register(self._primitive, signature)
 
     def __call__(self, call: Call, operands: Arrays) -> Arrays:
@@ -86,11 +88,38 @@ class Kernel:
         named = dict(zip(call.operands, operands, strict=True))
         return [*self.signature.evaluate(call, Rows(operands[0].shape, call.axes), named).values()]
 
+    def _transpose(self, cotangents: Sequence[Any], *operands: Any, call: Call) -> list[Any]:
+        """For `jax.linear_transpose`, by the definition. `grad` never comes here."""
+        named = dict(zip(call.operands, operands, strict=True))
+        unknown = {name: a.aval for name, a in named.items() if ad.is_undefined_primal(a)}
+        slots = zip(call.results, cotangents, strict=True)
+        given = {
+            slot: record.note(cotangent, self.signature.name, "linear_transpose")
+            for slot, cotangent in slots
+            if not isinstance(cotangent, ad.Zero)
+        }
+        shape = getattr(operands[0], "aval", operands[0]).shape
+
+        def linear(arrays: Arrays) -> list[Array]:
+            pruned = call.replace(results=tuple(given))
+            return [
+                *self.signature.evaluate(pruned, Rows(shape, call.axes), named | arrays).values()
+            ]
+
+        point = {name: zeros_of(aval, aval.dtype, ()) for name, aval in unknown.items()}
+        if all(is_derivative(name, self.roles) for name in unknown):
+            # Linear in cotangents, even where a definition tests their values.
+            transposed = jax.vjp(linear, point)[1]
+        else:  # JAX raises its own error unless the definition is linear.
+            transposed = jax.linear_transpose(linear, point)
+        (pulled,) = transposed([*given.values()])
+        return [*map(pulled.get, call.operands)]
+
 
 class Backward(Kernel):
-    """A kernel that is not asked for the gradients that equal its cotangent.
+    """A backward kernel that does not write the gradients which equal its cotangent.
 
-    `passed(call, operands)` names them.
+    `passed(call, operands)` names those, such as a residual's. They get the cotangent itself.
     """
 
     def __init__(
@@ -117,3 +146,24 @@ def in_order(roles: Mapping[str, Role], operands: Arrays) -> tuple[str, ...]:
     """The operands' names in the order of `roles`, but with those of the call's shape first."""
     names = (name for name in roles if name in operands)
     return tuple(sorted(names, key=lambda name: roles[name] is not Role.FULL))
+
+
+def _register_batching(primitive: Primitive, roles: Mapping[str, Role]) -> None:
+    """Under vmap, the mapped axis becomes one more leading axis of a single call."""
+
+    def rule(
+        axis: Any, operands: Sequence[Array], dims: Sequence[int | None], *, call: Call
+    ) -> Any:
+        if all(dim is None for dim in dims):
+            return primitive.bind(*operands, call=call), [None] * len(call.results)
+        # An unmapped parameter gets an axis of size 1, and is not copied for each example. No
+        # result is reduced over the new axis, so each example still gets its own gradient.
+        batched = [
+            lax.expand_dims(operand, [0])
+            if dim is None and roles[name] not in (Role.FULL, Role.ROW)
+            else compat.mapped_axis_in_front(operand, dim, axis)
+            for name, operand, dim in zip(call.operands, operands, dims, strict=True)
+        ]
+        return primitive.bind(*batched, call=call), [0] * len(call.results)
+
+    batching.fancy_primitive_batchers[primitive] = rule

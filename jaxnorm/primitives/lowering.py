@@ -9,14 +9,18 @@ from typing import Any
 from jax import Array
 from jax.interpreters import mlir
 
-from .. import _native
-from ..reference.rows import Rows
-from . import compat, launch, partitioning, record
+from . import compat, record
+from .axes import Rows
 from .call import Arrays, Call, Shape, Signature
 from .compat import Context, Primitive
+from .ffi import dispatch, library
+from .sharding import partitioning
+
+_SIGNATURES: dict[Primitive, Signature] = {}
 
 
 def register(primitive: Primitive, signature: Signature) -> None:
+    _SIGNATURES[primitive] = signature
     if not signature.overwrites:
         _register_platforms(primitive, signature)
         return
@@ -34,14 +38,14 @@ def register(primitive: Primitive, signature: Signature) -> None:
 
 def _register_platforms(primitive: Primitive, signature: Signature) -> None:
     mlir.register_lowering(primitive, functools.partial(_lower, signature, "this platform"))
-    for platform in ("cpu", *_native.GPU_PLATFORMS):
+    for platform in ("cpu", *library.GPU_PLATFORMS):
         compat.register_lowering(
             primitive, functools.partial(_lower, signature, platform), platform
         )
 
 
 def _twin(primitive: Primitive, signature: Signature) -> Primitive:
-    """It exists only while `primitive` is lowered, and so needs no other rule."""
+    """A copy of `primitive` with its own lowering. It is bound only while lowering."""
     twin = Primitive(primitive.name)
     twin.multiple_results = True
     twin.def_effectful_abstract_eval(primitive.abstract_eval)
@@ -55,7 +59,7 @@ def register_plain(
     """For a primitive that has no kernel."""
 
     def lower(ctx: Context, *values: Any, call: Call) -> Any:
-        record.mark(name, ctx.avals_in[0], "xla", reason)
+        record.mark(name, ctx.avals_in[0], "xla", reason, call)
         return mlir.lower_fun(functools.partial(plain, call))(ctx, *values)
 
     mlir.register_lowering(primitive, lower)
@@ -76,17 +80,33 @@ def _why_plain(signature: Signature, platform: str, ctx: Context, call: Call) ->
         return 'implementation="xla"'
     if 0 in shape:  # No error under "native": no kernel has anything to do.
         return "the array is empty"
-    missing = _native.why_no_kernels(platform)
+    missing = library.why_no_kernels(platform)
     reason = (
         missing
-        or launch.why_unfit(signature, call, _shapes(ctx, call))
+        or dispatch.why_unfit(signature, call, _shapes(ctx, call))
         or compat.why_unreachable(ctx)
     )
     if reason and call.implementation == "native":
         raise ValueError(f'implementation="native" finds no kernel for {signature.name}: {reason}')
-    if missing and platform in _native.GPU_PLATFORMS:
+    if missing and platform in library.GPU_PLATFORMS:
         _warn_once(missing)
     return reason
+
+
+def why_slow(primitive: Primitive, call: Any, avals: Sequence[Any], platform: str) -> str:
+    """For `fuse`: why the user's own code would be faster than this equation, if it would."""
+    if (signature := _SIGNATURES.get(primitive)) is None:
+        return ""
+    shapes = {name: aval.shape for name, aval in zip(call.operands, avals, strict=True)}
+    if dispatch.needs_transpose(signature, call, shapes):
+        return "a kernel would need a transpose"
+    sharding = avals[0].sharding
+    if len(set(sharding.mesh.axis_types)) > 1:
+        return "the mesh mixes kinds of axes"
+    if not signature.across_shards and any(sharding.spec[axis] for axis in call.axes):
+        return "the normalised axis is sharded"
+    xla_wins = signature.why_xla_wins(call, avals[0]) if platform == "cuda" else ""
+    return xla_wins or dispatch.why_unfit(signature, call, shapes)
 
 
 def _lower(signature: Signature, platform: str, ctx: Context, *values: Any, call: Call) -> Any:
@@ -94,14 +114,15 @@ def _lower(signature: Signature, platform: str, ctx: Context, *values: Any, call
     may_choose = call.implementation is None and platform == "cuda"
     xla_wins = signature.why_xla_wins(call, first) if may_choose else ""
     reason = xla_wins or _why_plain(signature, platform, ctx, call)
-    entry = record.mark(signature.name, first, "xla" if reason else platform, reason)
+    entry = record.mark(signature.name, first, "xla" if reason else platform, reason, call)
 
-    if not reason and launch.needs_transpose(signature, call, _shapes(ctx, call)):
+    if not reason and dispatch.needs_transpose(signature, call, _shapes(ctx, call)):
         entry.update(platform, "through a transpose")
 
     def whole(operands: Arrays) -> Arrays:
-        run = Signature.evaluate if reason else launch.launch
-        # XLA spreads a lone row over several blocks, with a kernel for each reduction.
+        run = Signature.evaluate if reason else dispatch.launch
+        # A single row does not stay on chip: XLA spreads it over several blocks, and launches a
+        # kernel for each reduction.
         rows = Rows(first.shape, call.axes, bool(xla_wins) and first.size > first.shape[-1])
         return run(signature, call, rows, operands)
 

@@ -16,6 +16,7 @@ from jax.interpreters import ad, batching, mlir
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import stablehlo
 
+from . import interpreters
 from .compat import Primitive
 
 _ATTRIBUTE = "jaxnorm.entry"
@@ -28,6 +29,7 @@ class Entry:
     dtype: np.dtype
     implementation: str
     reason: str
+    call: Any  # None for code that is not jaxnorm's.
     is_provisional: bool = False  # Until XLA has chosen the shardings.
 
     def update(self, implementation: str, reason: str) -> None:
@@ -53,9 +55,9 @@ def is_listening() -> bool:
     return _entries.get() is not None
 
 
-def mark(op: str, aval: Any, implementation: str, reason: str) -> Entry:
+def mark(op: str, aval: Any, implementation: str, reason: str, call: Any = None) -> Entry:
     """For lowering rules."""
-    entry = Entry(op, aval.shape, aval.dtype, implementation, reason)
+    entry = Entry(op, aval.shape, aval.dtype, implementation, reason, call)
     if (entries := _entries.get()) is not None:
         constant = stablehlo.ConstantOp(ir.DenseElementsAttr.get(np.zeros((), np.int32)))
         constant.attributes[_ATTRIBUTE] = ir.StringAttr.get(str(len(entries)))
@@ -63,21 +65,26 @@ def mark(op: str, aval: Any, implementation: str, reason: str) -> Entry:
     return entry
 
 
-def in_program_order(module: Any, entries: list[Entry]) -> Iterator[Entry]:
-    """An entry for each place in the program. A loop's body counts once."""
+def in_program_order(module: Any, entries: list[Entry]) -> Iterator[tuple[Entry, list[Any]]]:
+    """An entry for each place in the program. A loop's body counts once.
+
+    It comes with its location and those of the calls that lead to it, from the inside out.
+    """
     symbols = ir.SymbolTable(module.operation)
 
-    def visit(operation: Any) -> Iterator[Entry]:
+    def visit(operation: Any, callers: list[Any]) -> Iterator[tuple[Entry, list[Any]]]:
         if _ATTRIBUTE in operation.attributes:
-            yield entries[int(ir.StringAttr(operation.attributes[_ATTRIBUTE]).value)]
+            index = int(ir.StringAttr(operation.attributes[_ATTRIBUTE]).value)
+            yield entries[index], [operation.location, *callers]
         elif "callee" in operation.attributes:
-            yield from visit(symbols[ir.FlatSymbolRefAttr(operation.attributes["callee"]).value])
+            callee = symbols[ir.FlatSymbolRefAttr(operation.attributes["callee"]).value]
+            yield from visit(callee, [operation.location, *callers])
         for region in operation.regions:
             for block in region:
                 for inner in block:
-                    yield from visit(inner)
+                    yield from visit(inner, callers)
 
-    return visit(symbols["main"])
+    return visit(symbols["main"], [])
 
 
 def note(array: Array, op: str, reason: str) -> Array:
@@ -97,3 +104,4 @@ ad.deflinear2(_note, lambda cotangent, _, **__: [cotangent])
 ad.primitive_jvps[_note] = lambda arrays, tangents, **params: (note(*arrays, **params), *tangents)
 batching.defvectorized(_note)
 mlir.register_lowering(_note, _lower_note)
+interpreters.register_linear(_note)

@@ -1,18 +1,16 @@
 // Makes launch plans for cards that are not here, and checks that each could run. It prints the
-// first that could not. TUNINGS lists the names of row_tuning.h's tables.
+// first that could not.
 #include <bit>
 #include <cstdio>
 #include <cstdlib>
 #include <exception>
+#include <set>
 #include <stdexcept>
 #include <vector>
 
 #include "common/row_workspace.h"
-#include "cuda/tuning/direct_plan.h"
-#include "cuda/tuning/fold_plan.h"
+#include "cuda/tuning/column_plan.h"
 #include "cuda/tuning/row_plan.h"
-#include "cuda/tuning/slab_plan.h"
-#include "cuda/tuning/solo_plan.h"
 
 namespace jaxnorm::gpu {
 namespace {
@@ -20,6 +18,7 @@ namespace {
 const char* current_kind = "";
 std::vector<int64_t> current_numbers;
 int64_t plans = 0;
+std::set<RowKernel> chosen_kinds;
 
 void begin(const char* kind, std::initializer_list<int64_t> numbers) {
   current_kind = kind;
@@ -43,91 +42,144 @@ void check_team(int team, int block_threads, const DeviceLimits& card) {
   CHECK(team == block_threads || (team <= card.warp_size && std::has_single_bit<uint32_t>(team)));
 }
 
-void check_rows(const RowWork& work, const RowTuning& tuning, const DeviceLimits& card) {
-  const RowTiling tiling = plan_tiling(work, tuning, card);
-  check_team(tiling.team, tiling.block_threads, card);
-  CHECK(tiling.packs <= work.forms.max_packs && tiling.team >= kMinTeam);
-  CHECK(work.forms.has_narrow || !tiling.is_narrow());
-  CHECK(tiling.shared_bytes + kStaticSharedBytes <= card.shared_bytes_per_block);
-  CHECK(int64_t{tiling.tiles} * tiling.tile_width() >= work.width);
-  CHECK(tiling.tiles == 1 || tiling.team == tiling.block_threads);
-  CHECK(tiling.tiles == 1 || tiling.packs == work.forms.tiled_packs);
-  CHECK(tiling.join != Join::kCluster || tiling.tiles <= card.cluster_blocks);
-  CHECK(tiling.join != Join::kWorkspace ||
-        tiling.tiles <= ceil_div<int64_t>(work.width + 7, narrowest_tile(work.stream_bytes)));
+// One overload for each kind of tiling.
+struct CheckTiling {
+  const RowJob& job;
+  const RowTraits& traits;
+  const DeviceLimits& card;
+  const int64_t width = job.layout.width;
 
-  for (const int64_t rows : {1, 1000}) {
-    RowLayout layout;
-    layout.width = work.width, layout.steps = rows, layout.step_stride = 1;
-    layout.groups = work.is_one_group ? 1 : 3;
-    if (const auto direct = plan_direct(layout, tiling, true, card)) {
-      check_team(direct->team, direct->block_threads, card);
-      CHECK(direct->tiles <= card.cluster_blocks);
-      CHECK(int64_t{direct->tiles} * direct->tile_width() >= work.width);
-    }
+  void operator()(const ThreadPerRowTiling& tiling) const {
+    const int turns = tiling.turns;
+    const int thread_bytes = width * (turns * value_bytes(job.inputs) + sizeof(float));
+    CHECK(turns >= 1 && kThreadPerRowBlock * thread_bytes <= card.shared_bytes_per_block);
+    const int64_t rows = job.layout.rows();
+    const int64_t chunks = ceil_div<int64_t>(rows, turns * card.warp_size);
+    const int64_t warps = summing_warps(chunks, turns, card.multiprocessors, rows);
+    CHECK(warps <= chunks && (ceil_div(chunks, warps) - 1) * turns <= kLongestWalk);
+  }
+
+  void operator()(const DirectTiling& tiling) const {
+    check_team(tiling.team, tiling.block_threads, card);
+    CHECK(tiling.tiles <= card.cluster_blocks);
+    CHECK(int64_t{tiling.tiles} * tiling.tile_width() >= width);
+  }
+
+  void operator()(const PipelinedTiling& tiling) const {
+    check_pipelined(tiling, tuning_for(job, card));
+  }
+
+  void check_pipelined(const PipelinedTiling& tiling, const RowTuning& tuning) const {
+    check_team(tiling.team, tiling.block_threads, card);
+    CHECK(tiling.packs <= traits.max_packs && tiling.team >= kMinTeam);
+    CHECK(traits.has_quads() || !tiling.is_quad());
+    CHECK(tiling.shared_bytes + kStaticSharedBytes <= card.shared_bytes_per_block);
+    CHECK(int64_t{tiling.tiles} * tiling.tile_width() >= width);
+    CHECK(tiling.tiles == 1 || tiling.team == tiling.block_threads);
+    CHECK(tiling.tiles == 1 || tiling.packs == traits.tiled_packs);
+    CHECK(tiling.join != Join::kCluster || tiling.tiles <= card.cluster_blocks);
+    CHECK(tiling.join != Join::kWorkspace ||
+          tiling.tiles <= ceil_div<int64_t>(width + 7, narrowest_tile(value_bytes(job.inputs))));
+
     const RowSchedule schedule =
-        plan_schedule(layout, tiling, tuning, card.multiprocessors, 7, 1 << 20);
+        plan_schedule(job.layout, tiling, tuning, card.multiprocessors, 7, 1 << 20);
     CHECK(schedule.parts >= 1 && schedule.parts <= 7);
     const int64_t teams = schedule.blocks / tiling.tiles * tiling.teams_in_block();
-    CHECK(teams >= layout.groups * schedule.walkers());
+    CHECK(teams >= job.layout.groups * schedule.walkers());
   }
+
+  void operator()(const ThreadRowReduceTiling& tiling) const {
+    CHECK(tiling.threads % card.warp_size == 0 && tiling.threads <= kMaxReduceThreads);
+    const int64_t read = (tiling.threads - 1) * width + round_up<int64_t>(width, kPackSize);
+    CHECK(read * size_of(job.dtype) <= tiling.shared_bytes);
+    CHECK(tiling.shared_bytes <= card.shared_bytes_per_block);
+  }
+
+  void operator()(const RowReduceTiling& tiling) const {
+    CHECK(tiling.threads % card.warp_size == 0 && tiling.threads % tiling.team == 0);
+    CHECK(tiling.chunks * tiling.chunk_packs * kPackSize >= width);
+  }
+};
+
+// The arrays that an operation reads, and the kernels that it has.
+struct Operation {
+  std::vector<Dtype> inputs;
+  RowTraits traits;
+};
+
+std::vector<Operation> operations() {
+  using enum TypeClass;
+  constexpr Dtype h = Dtype::kBfloat16, f = Dtype::kFloat32, d = Dtype::kFloat64;
+  return {
+      {{h}, {kOne16Bit, 4, 4, 4, Direct::kWithParameters}},
+      {{h}, {kOne16Bit, 4, 4, 4, Direct::kWithCluster}},
+      {{h, h}, {kOne16Bit, 4, 4, 3}},
+      {{h, h}, {kOne16Bit, 3, 2, 2}},
+      {{h, h}, {kOne16Bit, 2, 2, 0, Direct::kWithParameters}},
+      {{h, h, h}, {kOne16Bit, 2, 2, 3}},
+      {{h, h, h, h}, {kOne16Bit, 2, 2}},
+      {{h}, {kUpToFloat32, 3, 3, 3}},
+      {{f}, {kUpToFloat32, 3, 3, 4}},
+      {{h, f}, {kUpToFloat32, 2, 2, 2}},
+      {{f, f}, {kUpToFloat32, 2, 2, 4}},
+      {{f, f, f}, {kUpToFloat32, 1, 1}},
+      {{f, f, f, f}, {kUpToFloat32, 1, 1}},
+      {{d}, {kFloat64, 1, 1}},
+      {{d, d}, {kFloat64, 1, 1}},
+      {{d, d, d}, {kFloat64, 1, 1}},
+      {{d, d, d, d}, {kFloat64, 1, 1}},
+      {{h}, {kOne16Bit, 4, 4, 4, Direct::kWithoutParameters, true, true}},
+      {{h}, {.types = kOne16Bit, .only_reduces = true}},
+      {{f}, {.types = kUpToFloat32, .only_reduces = true}},
+      {{d}, {.types = kFloat64, .only_reduces = true}},
+  };
 }
 
-void check_solo_rows(const DeviceLimits& card) {
-  for (int width = 1; width <= kMaxPacks * kPackSize; ++width) {
-    for (const int bytes : {2, 4, 6, 8}) {
-      for (const int64_t rows : {int64_t{1}, int64_t{100'000}, int64_t{1} << 33}) {
-        begin("solo rows", {width, bytes, rows});
-        const int turns = solo_turns({.width = width, .steps = rows}, bytes, card);
-        const int thread_bytes = width * (turns * bytes + sizeof(float));
-        CHECK(turns >= 1 && kSoloBlockThreads * thread_bytes <= card.shared_bytes_per_block);
-        const int64_t chunks = ceil_div<int64_t>(rows, turns * card.warp_size);
-        const int64_t warps = solo_summing_warps(chunks, turns, card.multiprocessors, rows);
-        CHECK(warps <= chunks && (ceil_div(chunks, warps) - 1) * turns <= kLongestWalk);
-      }
-    }
+alignas(16) char memory[16];  // The planner never reads an array.
+
+Buffer array_of(Dtype dtype) { return {memory, dtype}; }
+
+void check_job(const RowJob& job, const RowTraits& traits, const DeviceLimits& card) {
+  const CheckTiling check{job, traits, card};
+  const RowChoice choice = select_row_kernel(job, traits, card);
+  CHECK(traits.has(choice.kernel));
+  std::visit(check, choice.tiling);
+  chosen_kinds.insert(choice.kernel.kind);
+  if (traits.only_reduces || job.layout.steps > 1000) return;
+  // Whichever operation a row of the table is later given to.
+  for (const auto& [key, tuning] : tuning_of(card).rows) {
+    ++plans;
+    check.check_pipelined(plan_pipelined(job, traits, tuning, card), tuning);
   }
 }
 
 void check_row_engine(const DeviceLimits& card) {
-  check_solo_rows(card);
-  // The bytes that operations read for an element, and the kernels that they have.
-  constexpr struct {
-    int bytes;
-    RowForms forms;
-  } kOperations[] = {{2, {4, 4, true}},   {4, {4, 4, true}},   {4, {3, 2, true}},
-                     {4, {2, 2, true}},   {6, {2, 2, true}},   {8, {2, 2, true}},
-                     {2, {3, 3, false}},  {4, {3, 3, false}},  {6, {2, 2, false}},
-                     {8, {2, 2, false}},  {8, {1, 1, false}},  {12, {1, 1, false}},
-                     {16, {1, 1, false}}, {24, {1, 1, false}}, {32, {1, 1, false}}};
-  constexpr RowTuning kTunings[] = {TUNINGS};
-  for (const int64_t width : widths()) {
-    for (const auto& [bytes, forms] : kOperations) {
-      for (const RowTuning& tuning : kTunings) {
+  const std::vector<Operation> all = operations();
+  for (const Operation& operation : all) {
+    std::vector<Buffer> inputs;
+    for (const Dtype dtype : operation.inputs) inputs.push_back(array_of(dtype));
+    const Buffer sum = array_of(arithmetic_type(operation.inputs[0]));
+    for (const int64_t width : widths()) {
+      for (const int64_t rows : {int64_t{1}, int64_t{1000}, int64_t{100'000}, int64_t{1} << 33}) {
+        if (rows > 1000 && width > kMaxPacks * kPackSize) continue;
         for (int options = 0; options < 8; ++options) {
           const bool sums = options & 1, reduces = options & 2, is_one_group = options & 4;
-          const int sum_bytes = !sums ? 0 : bytes < 8 || forms.has_narrow ? 4 : 8;
-          begin("rows", {width, bytes, forms.max_packs, &tuning - kTunings, options});
-          check_rows({width, forms, bytes, sum_bytes, reduces, is_one_group}, tuning, card);
+          begin("rows", {width, rows, &operation - all.data(), options});
+          const RowLayout layout{width, rows, 1, is_one_group ? 1 : 3};
+          check_job(
+              {.op = operation.traits.only_reduces ? RowOp::kMomentsForward : RowOp::kNormForward,
+               .layout = layout,
+               .dtype = operation.inputs[0],
+               .inputs = inputs,
+               .sums = {&sum, sums},
+               .summaries = reduces},
+              operation.traits, card);
         }
       }
     }
-    for (const int packs : {8, kMostFoldPacks}) {
-      begin("fold", {width, packs});
-      const FoldPlan fold = plan_fold(width, 2, packs);
-      CHECK(fold.threads % card.warp_size == 0 && fold.threads % fold.team == 0);
-      CHECK(fold.chunks * fold.chunk_packs * kPackSize >= width);
-    }
-    for (const int bytes : {2, 4, 8}) {
-      begin("short fold", {width, bytes});
-      const auto fold = plan_short_fold(width, bytes, card);
-      if (!fold) continue;
-      CHECK(fold->threads % card.warp_size == 0 && fold->threads <= kMaxFoldThreads);
-      const int64_t read = (fold->threads - 1) * width + round_up<int64_t>(width, kPackSize);
-      CHECK(read * bytes <= fold->shared_bytes);
-      CHECK(fold->shared_bytes <= card.shared_bytes_per_block);
-    }
   }
+  begin("kinds", {});
+  CHECK(std::ssize(chosen_kinds) == int(RowKernel::kCount) - (card.cluster_blocks == 1));
 }
 
 void check_slabs(const SlabWork& work, const DeviceLimits& card) {
@@ -154,11 +206,11 @@ void check_column_engine(const DeviceLimits& card) {
           for (const auto [vector, bytes, real] : kTypes) {
             if (!allows_vectors(layout, vector) || before * after > 1 << 28) continue;
             for (int options = 0; options < 3 * 3 * 2; ++options) {
-              const int streams = options % 3 + 1, passes = options / 3 % 3;
+              const int inputs = options % 3 + 1, passes = options / 3 % 3;
               const bool by_row = options >= 9;
               if (by_row && members * after > 1) continue;
               begin("slabs", {before, groups, members, after, vector, bytes, options});
-              check_slabs({layout, vector, bytes, real, streams, passes > 0, passes > 1, by_row,
+              check_slabs({layout, vector, bytes, real, inputs, passes > 0, passes > 1, by_row,
                            by_row && passes > 1, 512, ceil_div<int64_t>(before * after, 256)},
                           card);
             }
@@ -176,7 +228,7 @@ void check_column_engine(const DeviceLimits& card) {
 int main(int, char** arguments) {
   using namespace jaxnorm::gpu;
   const auto number = [&](int index) { return std::atoi(arguments[index]); };
-  const DeviceLimits card{number(1), number(2), number(3), number(4), number(5)};
+  const DeviceLimits card{number(1), number(2), number(3), number(4), number(5), number(6)};
   try {
     check_row_engine(card);
     check_column_engine(card);

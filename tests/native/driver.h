@@ -1,7 +1,7 @@
 // Serves custom calls from a Unix socket, without Python or XLA, so that the kernels can run under
 // a sanitizer or an emulator. Each buffer is an allocation of its exact size.
 //
-// tests/driver.py is the other side, and describes the messages.
+// tests/support/driver.py is the other side, and describes the messages.
 #pragma once
 
 #include <sys/socket.h>
@@ -154,7 +154,7 @@ void serve_one(const std::string& target) {
   operands.read_contents();
 
   std::string error = "there is no such target";
-  for_each_target([&]<typename Read>(const char* name, Read) {
+  for_each_target([&]<typename Read>(const std::string& name, Read) {
     if (name != target) return;
     try {
       typename Read::Kind call(xla::ffi::RemainingArgs(&operands.list, 0),

@@ -25,7 +25,9 @@ struct Backend {
   static void clear_choices() { clear_overrides(); }
   static void choose(std::string_view name, int64_t value) { set_override(name, value); }
 
-  static void run(const auto& problem, Workspace workspace) {
+  template <typename Problem>
+  static void run(const Problem& problem, Workspace workspace) {
+    load_kernels_for<Problem>();
     gpu::run(problem, workspace, nullptr);
     check(cudaDeviceSynchronize());
   }

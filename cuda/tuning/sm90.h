@@ -1,0 +1,145 @@
+// The tuning for Hopper (H100, H200).
+//
+// Beside each row is a workload of `python -m benchmarks.sweep` that takes it, in bfloat16 unless
+// it says otherwise, and that direction's share of the copy limit on an H200: with the defaults of
+// tuning.h (`--grid table=1`) -> with the row.
+#pragma once
+
+#include "cuda/tuning/tuning.h"
+
+namespace jaxnorm::gpu::sm90 {
+
+using enum RowOp;
+using namespace option;
+
+// For kernels that compute little and have at most one parameter. A team then starts quickly, and
+// can afford to take few rows.
+inline constexpr RowTuning kLight{.most_ragged_threads = 4096,
+                                  .plain_walk = 4,
+                                  .uneven_walk = 16,
+                                  .ragged_walk = 16,
+                                  .full_quad_walk = 4};
+// Loading two parameters element by element is slow, so teams on ragged rows take many.
+inline constexpr RowTuning kTwoParameters{
+    .most_ragged_threads = 4096, .plain_walk = 4, .uneven_walk = 16, .full_quad_walk = 8};
+// Each block stores a part of every column sum, so blocks are large and take many rows.
+inline constexpr RowTuning kSumming{.cost_of_packs = {2.5, 3.5, 5.8, 8}, .block_threads = 256};
+
+// Softmax needs few registers, and a team has no parameters to load when it starts.
+constexpr RowTuning softmax(RowTuning tuning) {
+  tuning.tile_threads = 128;
+  tuning.fills_cluster = true;
+  tuning.most_ragged_threads = kMaxClusterBlocks * kMaxBlockThreads;
+  tuning.plain_walk = 2;
+  return tuning;
+}
+
+// clang-format off
+inline constexpr TunedRows kRows[] = {
+  // Instructions bound a quantising kernel as much as memory does.
+  {{.op = kNormForward, .with = kQuantized},  // layer_norm_int8:4096: 85 -> 88
+   {.l2_prefetch = false, .most_stages = 2}},
+  {{.op = kNormForward, .types = k16Bit, .with = kBias},  // layer_norm:100: 77 -> 83
+   kTwoParameters},
+  // On shorter float32 rows, memory hides the loading of both parameters.
+  {{.op = kNormForward, .from_width = 257, .with = kBias},  // layer_norm:1024 float32: 92 -> 98
+   kTwoParameters},
+  {{.op = kNormForward},  // rms_norm:1024 float32: 94 -> 99
+   kLight},
+
+  // With two inputs of float32, one pack for each thread gives twice the warps.
+  {{.op = kNormBackward, .types = kFloat32},  // layer_norm:1024 float32: 90 -> 98
+   {.cost_of_packs = {1, 3}, .block_threads = 256}},
+  // Blocks that share a multiprocessor do better with a third stage than with an L2 prefetch.
+  {{.op = kNormBackward, .types = k16Bit, .with = kCentered, .without = kRagged},  // layer_norm:768: 86 -> 93
+   {.cost_of_packs = {2.5, 3.5, 5.9, 8}, .block_threads = 256, .l2_prefetch_only_alone = true}},
+  {{.op = kNormBackward, .types = k16Bit, .without = kRagged},  // rms_norm:768: 86 -> 98
+   {.cost_of_packs = {2.5, 3.5, 7.5, 8}, .l2_prefetch_only_alone = true}},
+  {{.op = kNormBackward},  // layer_norm:781: 91 -> 91
+   kSumming},
+
+  // Two packs of float32 make the residual norms spill registers.
+  {{.op = kAddNormForward, .types = kFloat32, .with = kDropout},  // dropout_add_layer_norm:1024 float32: 77 -> 93
+   {.cost_of_packs = {1, 3}, .l2_prefetch = false}},
+  {{.op = kAddNormForward, .types = kFloat32},  // add_rms_norm:1024 float32: 75 -> 95
+   {.cost_of_packs = {1, 3}, .plain_walk = 16, .uneven_walk = 16}},
+  {{.op = kAddNormForward, .without = kBranch | kQuantized},  // add_rms_norm:1023: 80 -> 88
+   kLight},
+  // Without a second array to write, instructions bound these as much as memory does.
+  {{.op = kAddNormForward, .without = kTotal},  // dropout_add_layer_norm:1024: 87 -> 95
+   {.l2_prefetch = false, .most_stages = 2}},
+  {{.op = kAddNormForward},  // No benchmark.
+   {.deep_pipeline_bytes = 64}},
+
+  {{.op = kAddNormBackward, .types = k16Bit},  // dropout_add_layer_norm:1024: 104 -> 107
+   {.block_threads = 256, .most_ragged_threads = 1024, .l2_prefetch_only_alone = true}},
+  {{.op = kAddNormBackward},  // dropout_add_layer_norm:1024 float32: 109 -> 109
+   kSumming},
+
+  // Setting up the mask makes a team slower to start, so it takes more rows.
+  {{.op = kDropoutForward, .with = kActivation},  // bias_gelu_dropout:4096: 80 -> 85
+   {.l2_prefetch = false, .plain_walk = 16, .uneven_walk = 16}},
+  {{.op = kDropoutForward},  // dropout_add:4096: 90 -> 97
+   {.deep_pipeline_bytes = 64, .plain_walk = 16, .uneven_walk = 16}},
+
+  {{.op = kDropoutBackward, .with = kActivation | kColumnSums},  // bias_gelu_dropout:4096: 75 -> 90
+   {.cost_of_packs = {2.5, 3.5, 5.8, 8}, .block_threads = 256, .l2_prefetch = false,
+    .most_stages = 2}},
+  {{.op = kDropoutBackward, .with = kActivation},  // No benchmark.
+   {.l2_prefetch = false, .plain_walk = 16, .uneven_walk = 16}},
+  {{.op = kDropoutBackward, .with = kColumnSums},  // No benchmark.
+   kSumming},
+  {{.op = kDropoutBackward, .types = k16Bit},  // dropout_add:4096: 86 -> 97
+   kLight},
+  {{.op = kDropoutBackward},  // dropout_add:4096 float32: 91 -> 93
+   {.deep_pipeline_bytes = 64, .plain_walk = 16, .uneven_walk = 16}},
+
+  {{.op = kSoftmaxForward, .types = k16Bit, .from_width = 40, .without = kBias},  // log_softmax:50257: 64 -> 77
+   softmax({.uneven_walk = 8, .ragged_walk = 8, .cluster_walk = 8})},
+  // Instructions bound shorter 16-bit rows.
+  {{.op = kSoftmaxForward, .types = k16Bit, .without = kBias},  // softmax:33: 58 -> 62
+   softmax({.l2_prefetch = false, .uneven_walk = 32, .ragged_walk = 32})},
+  // On shorter float32 rows, a team needs more rows to pay for its start.
+  {{.op = kSoftmaxForward, .types = kFloat32, .from_width = 96, .without = kBias | kWhere},  // softmax:781 float32: 83 -> 95
+   softmax({.deep_pipeline_bytes = 64, .uneven_walk = 8, .ragged_walk = 4})},
+  {{.op = kSoftmaxForward},  // masked_softmax:512x16x128x128: 90 -> 92
+   softmax({.deep_pipeline_bytes = 64, .uneven_walk = 8, .ragged_walk = 8})},
+
+  {{.op = kSoftmaxBackward, .with = kColumnSums},  // No benchmark.
+   kSumming},
+  {{.op = kSoftmaxBackward, .types = kFloat32},  // softmax:4096 float32: 86 -> 100
+   softmax({.cost_of_packs = {1, 3}, .uneven_walk = 4, .ragged_walk = 4, .cluster_walk = 8})},
+  {{.op = kSoftmaxBackward},  // softmax:4096: 90 -> 101
+   softmax({.most_quad_packs = 3, .uneven_walk = 2, .ragged_walk = 4, .cluster_walk = 8})},
+
+  // A fixed number, so that a row's loss has the same bits in any batch.
+  {{.op = kCrossEntropyForward},  // cross_entropy:128256: 90 -> 90
+   {.reduce_packs = 32}},
+  {{.op = kCrossEntropyBackward},  // cross_entropy:128256: 92 -> 98
+   kLight},
+
+  // An L2 prefetch gains by keeping reads and writes apart, and here nothing is written.
+  {{.op = kMomentsForward},  // var_mean:4096: 88 -> 100
+   {.l2_prefetch = false}},
+  // With no parameters to load, a team starts at no cost.
+  {{.op = kMomentsBackward},  // var_mean:4096: 86 -> 94
+   {.plain_walk = 2, .uneven_walk = 2, .ragged_walk = 8}},
+};
+// clang-format on
+
+inline constexpr Tuning kTuning{
+    .rows = kRows,
+    // A block's reduction costs each thread as much as several rows, so each should have ten or
+    // more.
+    .resident = {.threads = 256, .row_bytes = 64, .block_bytes = 96 << 10},
+    .small_resident = {.threads = 128, .row_bytes = 64, .block_bytes = 48 << 10},
+    // With one input, half the bytes still give each thread enough rows.
+    .one_input_resident = {.threads = 160, .row_bytes = 64, .block_bytes = 48 << 10},
+    // Fewer threads need less scratch memory, which may make room for one more block.
+    .few_threads_resident = {.threads = 128, .row_bytes = 64, .block_bytes = 96 << 10},
+    .streamed = {.threads = 256, .row_bytes = 256, .block_bytes = 96 << 10},
+    // A pass that waits for no other block does best in short blocks, which go through memory in
+    // order.
+    .applied = {.threads = 256, .row_bytes = 256, .block_bytes = 0}};
+
+}  // namespace jaxnorm::gpu::sm90

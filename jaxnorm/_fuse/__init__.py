@@ -1,0 +1,1 @@
+"""The pass behind `fuse`. docs/fuse.md describes its parts."""

@@ -1,0 +1,29 @@
+"""A rule looks at one node, its *anchor*, and returns the `Site` that it belongs to.
+
+It gives up through `need`. Rules run in this order, and each sees what the earlier ones have taken.
+"""
+
+from collections.abc import Callable
+
+from ..node import Node
+from ..site import Search, Site
+from .bias_activation import bias_activation
+from .cross_entropy import cross_entropy, z_loss
+from .dropout import dropout, own_dropout
+from .norm import norm
+from .residual import dropout_add
+from .softmax import softmax
+
+Rule = Callable[[Search, Node], Site | None]
+
+# Each rule with the operations of its anchors.
+RULES: list[tuple[Rule, tuple[str, ...]]] = [
+    (dropout, ("select_n", "mul", "div")),
+    (own_dropout, ("jaxnorm",)),
+    (norm, ("mul", "div", "add", "sub", "jaxnorm")),
+    (dropout_add, ("add",)),
+    (bias_activation, ("add",)),
+    (softmax, ("div", "mul", "sub", "softmax")),
+    (cross_entropy, ("sub", "add", "gather", "reduce_sum")),
+    (z_loss, ("add", "log", "logsumexp")),
+]

@@ -1,0 +1,113 @@
+"""What a rule is given, and what it gives back."""
+
+import dataclasses
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, NamedTuple, overload
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from .constants import KnownArrays
+from .node import F32, Node, encloses
+from .spans import axes_of
+from .views import View
+
+
+class Options(NamedTuple):
+    dropout: bool
+    implementation: Any
+    platform: str
+    shares_keys: bool = False  # Whether the code around a body also uses a key that it passes in.
+
+
+@dataclasses.dataclass(frozen=True)
+class Reader:
+    """Gives a `build` the values of its operands."""
+
+    values: Mapping[Node, Any]
+    implementation: Any
+
+    @overload
+    def __call__(self, v: View, like: Node) -> Array: ...
+    @overload
+    def __call__(self, v: View | None, like: Node) -> Array | None: ...
+    def __call__(self, v: View | None, like: Node) -> Array | None:
+        """A view at the rank of `like`, never expanded."""
+        if v is None:
+            return None
+        if v.const is not None:
+            return jnp.full((1,) * len(like.shape), v.const, v.dtype)
+        axes = axes_of(v.span, like.shape)
+        shape = [size if axis in axes else 1 for axis, size in enumerate(like.aval.shape)]
+        return conformed(self.values[v.held], v.dtype, shape)
+
+    def parameter(self, v: View, like: Node) -> Array:
+        """The same, not yet cast down from float32. Each cast, and its gradient, is a launch."""
+        return self(v._replace(dtype=F32) if v.held.dtype == F32 and not v.is_full else v, like)
+
+
+def conformed(value: Any, dtype: Any, shape: Sequence[Any]) -> Array:
+    value = value if value.dtype == dtype else lax.convert_element_type(value, dtype)
+    return value if value.shape == tuple(shape) else lax.reshape(value, shape)
+
+
+def nodes_of(*views: View | None) -> list[Node]:
+    return [v.held for v in views if v is not None and v.const is None]
+
+
+@dataclasses.dataclass(eq=False, kw_only=True)
+class Site:
+    """A computation that one call of jaxnorm can replace."""
+
+    op: str  # The function's name.
+    anchor: Node  # The call takes its source line and name scope.
+    x: View  # The main input.
+    width: int = 0  # The number of values that are reduced together.
+    operands: list[Node]  # All that `build` reads, the main one first.
+    results: list[Node]  # The main one first.
+    # Values that the kernel has anyway, such as a mean. Any of them may be left as it is written.
+    extras: list[Node] = dataclasses.field(default_factory=list)
+    build: Callable[[Reader], Mapping[Node, Array]]  # Types and shapes are conformed afterwards.
+    draws_mask: bool = False
+    has_collective: bool = False
+    why_unsupported: str = ""  # If no kernel takes it. `explain` still lists it.
+    why_slow: str = ""  # If the rule knows that XLA is faster here.
+    simpler: "Site | None" = None  # What to try if this one is refused.
+    is_listed: bool = True  # Whether `explain` shows it when it is refused.
+
+
+class Dropout(NamedTuple):
+    """A dropout that a neighbouring kernel can take in."""
+
+    result: Node
+    x: View
+    key: Node
+    rate: float
+    is_raw: bool = False  # Whether the key is a kernel's operand: its words, with more axes.
+
+    def keywords(self, read: Reader) -> dict[str, Any]:
+        key = read.values[self.key]
+        return {"rate": self.rate, "key": key.ravel() if self.is_raw else key}
+
+
+class Search:
+    """What the rules have found in one graph so far."""
+
+    def __init__(self, options: Options) -> None:
+        self.options = options
+        self.sites: dict[Node, Site] = {}  # By each node that they compute.
+        self.taken: set[Node] = set()  # Those nodes, and the neighbours on the way to them.
+        self.dropouts: dict[Node, Dropout] = {}  # By result, until a neighbour takes them.
+        self.losses: dict[Node, Site] = {}  # By logits.
+        self.known = KnownArrays()
+        self.masks: dict[Hashable, tuple[bool, bool]] = {}  # What softmax found out about those.
+
+    def add(self, site: Site) -> None:
+        self.sites |= dict.fromkeys(site.results, site)
+        for node in site.extras:
+            self.sites.setdefault(node, site)
+        self.taken.update(site.results, site.extras)
+
+    def is_free(self, v: View, root: Node) -> bool:
+        """Whether the site that ends in `root` may compute `v` itself, and never write it."""
+        return v.node not in self.taken and not v.is_named and encloses(root, v.node)

@@ -1,0 +1,57 @@
+"""The kernels of the fused residual norms."""
+
+from collections.abc import Collection
+from typing import Any
+
+from ...primitives.autodiff import Operation
+from ...primitives.call import Arrays, Call, Signature
+from ...primitives.kernel import Kernel
+from ..dropout import kernels as dropout
+from ..norm import kernels as norm
+from . import reference
+from .reference import AddNormOptions
+
+_ROLES = dropout.ROLES | norm.ROLES
+
+
+def _attributes(options: AddNormOptions) -> dict[str, Any]:
+    return dropout.attributes(options.dropout) | norm.attributes(options.norm)
+
+
+def _residuals(call: Call, operands: Arrays, varying: Collection[str]) -> list[str]:
+    return [
+        "total",
+        *norm.residuals_besides_input(call.options.norm, operands),
+        *dropout.residuals(call.options.dropout, operands, varying),
+    ]
+
+
+class _Backward(Kernel):
+    def __call__(self, call: Call, operands: Arrays) -> Arrays:
+        return dropout.with_rate_gradient(self._sharing, call, operands)
+
+    def _sharing(self, call: Call, operands: Arrays) -> Arrays:
+        """Where x and the residual have the same gradient, it is written once."""
+        slots = {slot.name: slot for slot in call.results}
+        alike = "dx" in slots and slots["dx"].dtype == operands["total"].dtype
+        if not (alike and dropout.is_identity(call.options.dropout, operands)):
+            return super().__call__(call, operands)
+        slots["dresidual"] = slots.pop("dx")._replace(name="dresidual")
+        gradients = super().__call__(call.replace(results=tuple(slots.values())), operands)
+        return gradients | {"dx": gradients["dresidual"]}
+
+
+def _declare(name: str) -> Operation:
+    forward = Signature(
+        name=name,
+        target=f"jaxnorm_{name}_forward",
+        roles=_ROLES,
+        definition=reference.forward,
+        attributes=_attributes,
+        why_xla_wins=lambda call, x: norm.why_xla_wins(call.options.norm, call, x),
+    )
+    return Operation(Kernel(forward), _Backward(forward.backward(reference.backward)), _residuals)
+
+
+add_layer_norm = _declare("add_layer_norm")
+add_rms_norm = _declare("add_rms_norm")

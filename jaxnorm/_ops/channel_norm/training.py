@@ -1,0 +1,140 @@
+"""Batch norm in training: moments, a collective, and normalising with the result.
+
+Its tangent is two linear primitives with the collective between them, so JAX's own rules serve
+every kind of mapped axis. Their transposes are the backward pass: one kernel reads x and dy for
+each channel's two sums, and after the collective another reads them again and writes dx.
+"""
+
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.custom_derivatives import zero_from_primal
+
+from ...primitives.autodiff import without_zeros
+from ...primitives.axes import Rows, widen
+from ...primitives.call import Arrays, Call, Slot
+from ...primitives.sharding.partitioning import align
+from ..moments.kernels import moments
+from ..moments.reference import pool
+from . import kernels
+from .replicas import Replicas
+
+Primals = tuple[Arrays]
+Tangents = tuple[Mapping[str, Any]]
+# How far a tangent of x moves the mean and the standard deviation, in units of the latter. Only a
+# collective stacks the two: that takes a launch.
+Moves = tuple[Array, Array] | Array
+
+
+def train(call: Call, replicas: Replicas, operands: Arrays) -> Arrays:
+    """`y` and the statistics."""
+    stats = moments(call, operands["x"])
+    if replicas.axis_name is not None:
+        stats = pool(stats, call.options.epsilon, replicas.total, replicas.size())
+    operands = align(operands | {name: stats[name] for name in ("mean", "correction", "rstd")})
+    if replicas.axis_name is None:
+        return stats | {"y": _normalize(call, operands)}
+    # JAX may trace a derivative rule after a vmap has ended, and its axis with it. So the
+    # collective stands between two rules. Only its tangent is used: XLA drops the rest.
+    y, moves = _before_joining(call, operands)
+    return stats | {"y": _after_joining(call, operands, y, replicas.total(moves) / replicas.size())}
+
+
+def _passes_dz(call: Call, operands: Arrays, given: Arrays) -> bool:
+    """Whether the first backward kernel writes the shortcut's gradient, and the second reads that.
+
+    Behind a ReLU it is dz, unrounded, and so replaces both dy and the shortcut.
+    """
+    is_exact = "dshortcut" in given and operands["shortcut"].dtype == call.results[0].dtype
+    return is_exact and "dx" in given and call.options.activation == "relu"
+
+
+def _own_tangent(call: Call, operands: Arrays, given: Arrays) -> tuple[Array | None, Moves | None]:
+    """What x and the shortcut add to y's tangent under fixed statistics, and x's moves."""
+    whole: Arrays = {name: given[name] for name in ("dx", "dshortcut") if name in given}
+    if not whole:
+        return None, None
+    if _passes_dz(call, operands, given):
+        del whole["dshortcut"]
+        call = call.replace(options=call.options._replace(activation=None))
+    x, real = operands["x"], operands["rstd"].dtype
+    sums = (Slot(name, real, call.axes) for name in ("shift", "stretch"))
+    local = _tangent(call.replace(results=(*call.results, *sums)), operands, whole)
+    if "dx" not in whole:
+        return local["y"], None
+    size = jnp.maximum(Rows(x.shape, call.axes).size(real), 1)
+    return local["y"], (local["shift"] / size, local["stretch"] / size)
+
+
+def _whole_tangent(
+    call: Call, operands: Arrays, given: Arrays, own: Array | None, moves: Moves | None
+) -> Array:
+    """Adds the parameters' part. A move of the statistics acts as a change of those."""
+    affine: Arrays = {name: widen(given[name]) for name in ("dscale", "dbias") if name in given}
+    if moves is not None:
+        shift, stretch = moves
+        aligned = align({"x": operands["x"], "dbias": shift, "dscale": stretch})
+        factor = call.options.scale_offset + widen(operands["scale"]) if "scale" in operands else 1
+        for name in ("dbias", "dscale"):
+            moved = -factor * aligned[name]
+            affine[name] = affine[name] + moved if name in affine else moved
+    if own is not None and _passes_dz(call, operands, given):
+        return _tangent(call, operands, affine | {"dshortcut": own + given["dshortcut"]})["y"]
+    terms = [] if own is None else [own]
+    if affine:
+        terms.append(_tangent(call, operands, affine)["y"])
+    return sum(terms[1:], terms[0])
+
+
+def _tangent(call: Call, operands: Arrays, tangents: Arrays) -> Arrays:
+    residuals = {name: operands[name] for name in kernels.residuals(call, operands)}
+    return kernels.batch_norm.tangent(call, operands["x"], residuals, tangents)
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _normalize(call: Call, operands: Arrays) -> Array:
+    """The statistics must be x's own: the rule derives their tangents from x's."""
+    return kernels.batch_norm(call, **operands)["y"]
+
+
+@partial(_normalize.defjvp, symbolic_zeros=True)
+def _normalize_jvp(call: Call, primals: Primals, tangents: Tangents) -> tuple[Array, Array]:
+    (operands,), given = primals, without_zeros(tangents[0])
+    own, moves = _own_tangent(call, operands, given)
+    return _normalize(call, operands), _whole_tangent(call, operands, given, own, moves)
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _before_joining(call: Call, operands: Arrays) -> tuple[Array, Array]:
+    """y, and a value that carries the moves as its tangent. It must be mapped wherever y is."""
+    y = kernels.batch_norm(call, **operands)["y"]
+    zero = jnp.zeros((), operands["rstd"].dtype)
+    carrier = jnp.where((y > 0).any(call.axes, keepdims=True), zero, zero)
+    return y, jnp.stack([carrier, carrier])
+
+
+@partial(_before_joining.defjvp, symbolic_zeros=True)
+def _before_joining_jvp(call: Call, primals: Primals, tangents: Tangents) -> Any:
+    results = _before_joining(call, *primals)
+    own, moves = _own_tangent(call, *primals, without_zeros(tangents[0]))
+    found = own, None if moves is None else jnp.stack(moves)
+    return results, tuple(
+        zero_from_primal(result, symbolic_zeros=True) if tangent is None else tangent
+        for result, tangent in zip(results, found, strict=True)
+    )
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _after_joining(call: Call, operands: Arrays, y: Array, moves: Array) -> Array:
+    return y
+
+
+@partial(_after_joining.defjvp, symbolic_zeros=True)
+def _after_joining_jvp(call: Call, primals: Any, tangents: Any) -> tuple[Array, Array]:
+    given = without_zeros(tangents[0] | {"y": tangents[1], "moves": tangents[2]})
+    tangent = _whole_tangent(call, primals[0], given, given.get("dy"), given.get("dmoves"))
+    return _after_joining(call, *primals), tangent

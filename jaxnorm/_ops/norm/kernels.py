@@ -1,0 +1,86 @@
+"""The kernels of layer norm and RMS norm."""
+
+import math
+from collections.abc import Collection
+from typing import Any
+
+import jax
+import numpy as np
+
+from ...primitives.autodiff import Operation
+from ...primitives.call import Arrays, Call, ColumnTarget, Role, Signature
+from ...primitives.kernel import Kernel
+from ..activation import ACTIVATION_NUMBERS
+from . import reference
+from .quantization import ROUNDING_NUMBERS
+
+_DECODE_ROWS, _DECODE_WIDTHS = 64, range(1024, 8193)
+
+ROLES = {
+    **dict.fromkeys(("x", "y", "quantized"), Role.FULL),
+    **dict.fromkeys(("scale", "bias", "given_scale"), Role.PARAM),
+    **dict.fromkeys(("mean", "correction", "rstd", "var", "row_scale"), Role.ROW),
+}
+
+
+def attributes(options: reference.NormOptions) -> dict[str, Any]:
+    common = {
+        "epsilon": np.float64(options.epsilon),
+        "scale_offset": np.float64(options.scale_offset),
+        "activation": np.int64(ACTIVATION_NUMBERS[options.activation]),
+    }
+    if not (quantize := options.quantize):
+        return common
+    return common | {
+        "rounding": np.int64(ROUNDING_NUMBERS[quantize.rounding]),
+        "lowest": np.float64(quantize.lowest),
+        "highest": np.float64(quantize.highest),
+    }
+
+
+def residuals_besides_input(options: reference.NormOptions, operands: Collection[str]) -> list[str]:
+    statistics = ("mean", "correction", "rstd") if options.centered else ("rstd",)
+    parameters = ("scale", "bias") if options.activation else ("scale",)
+    return [*statistics, *(name for name in parameters if name in operands)]
+
+
+def why_xla_wins(options: reference.NormOptions, call: Call, x: Any) -> str:
+    """Small RMS norms, as in decoding, are faster in XLA's own code.
+
+    In a CUDA graph, a custom call costs about a microsecond more than one of XLA's kernels. That
+    matters in calls of a few microseconds. benchmarks/steps.py measures it.
+    """
+    plain = not (options.centered or options.activation or options.quantize)
+    inference = {slot.name for slot in call.results} <= {"y", "total"}
+    if not (plain and inference and call.axes == (-1,) and "key" not in call.operands):
+        return ""
+    *leading, width = x.shape
+    if any(map(jax.export.is_symbolic_dim, x.shape)) or x.dtype != jax.dtypes.bfloat16:
+        return ""
+    decodes = 0 < math.prod(leading) <= _DECODE_ROWS and width in _DECODE_WIDTHS
+    return f"XLA is faster on up to {_DECODE_ROWS} rows" if decodes else ""
+
+
+def _residuals(call: Call, operands: Arrays, varying: Collection[str]) -> list[str]:
+    return ["x", *residuals_besides_input(call.options, operands)]
+
+
+def _declare(name: str) -> Operation:
+    forward = Signature(
+        name=name,
+        target=f"jaxnorm_{name}_forward",
+        columns=ColumnTarget(
+            f"jaxnorm_inner_{name}_forward",
+            by_row=True,
+            takes=lambda call: not call.options.quantize,
+        ),
+        roles=ROLES,
+        definition=reference.forward,
+        attributes=attributes,
+        why_xla_wins=lambda call, x: why_xla_wins(call.options, call, x),
+    )
+    return Operation(Kernel(forward), Kernel(forward.backward(reference.backward)), _residuals)
+
+
+layer_norm = _declare("layer_norm")
+rms_norm = _declare("rms_norm")

@@ -1,0 +1,243 @@
+"""Every operation under every kind of plan. With `--driver`, this is what the sanitizers watch."""
+
+import dataclasses
+import platform
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import pytest
+from driver import driven
+from harness import BF16, DTYPES, F16, F32, F64, Backend, each, normal
+from oracle_channels import Images, check_channels
+from oracle_dropout import Fused, check_fused
+from oracle_moments import check_moments
+from oracle_norm import Problem, check_norms
+from oracle_quantize import check_quantized
+from oracle_softmax import Attention, Prediction, check_losses, check_softmax
+
+import jaxnorm
+
+# The choices of cuda/tuning/overrides.h.
+CARDS = [
+    {},
+    {"shared_bytes": 64 << 10, "cluster_blocks": 1},  # Turing, and AMD's.
+    {"shared_bytes": 99 << 10, "cluster_blocks": 1},  # Ada.
+    {"shared_bytes": 99 << 10, "cluster_blocks": 8},
+]
+ROW_PLANS = [
+    *CARDS,
+    {"direct": 2, "packs": 2, "l2_prefetch": 2, "ahead_kilobytes": 1, "reduce_packs": 2},
+    {"direct": 2, "packs": 3, "resident_blocks": 2, "stages": 3, "walk": 3},
+    {"direct": 2, "block_threads": 160},
+    {"direct": 1, "packs": 4, "resident_blocks": 1, "walk": 2, "ahead_kilobytes": 16},
+    {"direct": 1, "packs": 1, "resident_blocks": 3, "stages": 2, "l2_prefetch": 2},
+]
+COLUMN_PLANS = [
+    *CARDS[:3],
+    {"block_kilobytes": 8, "ahead_kilobytes": 16, "slab_threads": 64, "reduce_packs": 2},
+    {"resident_kilobytes": 1, "streamed_rows": 4, "applied_rows": 3},
+]
+# A few lanes, a warp, a block, a cluster and more; each with whole packs and without.
+ROWS = [(37, 5), (21, 64), (13, 197), (11, 768), (7, 2056), (5, 4099), (3, 20000), (2, 50257)]
+# Narrow teams, with two to four packs each. Some warps have all their rows, and some do not.
+SHORT_ROWS = [(203, 33), (141, 77), (75, 100)]
+# A thread for each row. Under one of the plans, a warp takes several chunks of several turns.
+TINY_ROWS = [(1003, 3), (901, 10), (70, 16), (131, 23), (97, 32)]
+every_type = each("dtype", DTYPES)
+
+
+@dataclasses.dataclass(frozen=True)
+class Replaying(Backend):
+    """Compiles only the first program that it is given. A CUDA graph would keep its plan."""
+
+    programs: list = dataclasses.field(default_factory=list)
+
+    def compile(self, function, leaves):
+        if not self.programs:
+            options = {"xla_gpu_enable_command_buffer": ""}
+            gpu = self.device.platform == "gpu"
+            usual = super().compile(function, leaves)
+            self.programs.append(jax.jit(function, compiler_options=options) if gpu else usual)
+        return self.programs[0]
+
+
+@pytest.fixture
+def under(request, kernels):
+    """`under(plans, check, *problems)` checks under each GPU plan, or with each CPU build."""
+    commands = request.config.getoption("--driver")
+    command = commands and commands[0]
+
+    def run(backend, plans, check, *problems):
+        replaying = Replaying(backend.name, backend.device, backend.library)
+        if backend.name == "cpu":  # Other tests take the library's own builds.
+            is_x86_driver = command and "qemu" not in command and platform.machine() == "x86_64"
+            plans = [{"isa": build} for build in range(3)] if is_x86_driver else [{}]
+        for plan in plans:
+            if plan or backend.name != "cpu":
+                backend.library.override(**plan)
+            try:
+                check(replaying, *problems)
+            except Exception as error:
+                error.add_note(f"under the plan {plan}")
+                raise
+
+    if command:
+        with driven(commands, "cuda" if "driver_cuda" in command else "cpu") as backend:
+            yield partial(run, backend)
+    else:
+        yield partial(run, kernels)
+        if kernels.name == "cuda":
+            kernels.library.override()
+
+
+@each("name", ["layer_norm", "rms_norm"])
+@every_type
+def test_norms(under, name, dtype):
+    bias = () if name == "layer_norm" else None
+    large_means = Problem.draw((9, 512), dtype, bias=bias)
+    under(
+        ROW_PLANS,
+        check_norms,
+        name,
+        *(Problem.draw(shape, dtype, bias=bias) for shape in ROWS + SHORT_ROWS + TINY_ROWS),
+        large_means.with_x(normal((9, 512), dtype, mean=30)),
+        Problem.draw((3, 5, 7, 96), dtype, (3, 1, 7, 96), bias, scale_offset=1.0),
+        Problem.draw((3, 5, 7, 12), dtype, (3, 1, 7, 12), bias, scale_offset=1.0),
+        Problem.draw((70, 1024), dtype, bias=bias, parameter_type=dtype),
+        Problem.draw((6, 40), dtype, activation="gelu"),
+    )
+
+
+@each("name", ["add_layer_norm", "add_rms_norm"])
+@every_type
+def test_residual_norms(under, name, dtype):
+    usual = {"shapes": {"scale": ()}, "rate": 0, "key": None}
+    if name == "add_layer_norm":
+        usual = {"shapes": dict.fromkeys(["x_bias", "scale", "bias"], ())}
+    everything = dict.fromkeys(["x_bias", "gate", "scale", "bias"], ())
+    under(
+        ROW_PLANS,
+        check_fused,
+        *(Fused.draw(name, shape, dtype, **usual) for shape in ROWS[1::2] + ROWS[6:7]),
+        Fused.draw(name, SHORT_ROWS[0], dtype, **usual),
+        Fused.draw(name, (9, 200), dtype, **usual | {"rate": 0}),
+        *(Fused.draw(name, shape, dtype, shapes=everything) for shape in [(35, 24), (2, 9001)]),
+        Fused.draw(name, (3, 9, 1152), dtype, shapes=everything | {"gate": (3, 1, 1152)}, rate=0),
+        Fused.draw(name, (3, 9001), dtype, shapes={"gate": ()}, rate=0),
+    )
+
+
+@every_type
+def test_dropout(under, dtype):
+    under(
+        ROW_PLANS,
+        check_fused,
+        Fused.draw("dropout", (13, 1021), dtype),
+        Fused.draw("dropout", (5, 7, 24), dtype, broadcast_dims=(1,)),
+        Fused.draw("dropout_add", (9, 768), dtype, shapes={"x_bias": ()}),
+        Fused.draw("dropout_add", (6, 75), dtype, shapes={"gate": ()}),
+        Fused.draw("bias_act_dropout", (5, 20000), dtype, shapes={"bias": ()}),
+    )
+
+
+@each("dtype, quantised", [(BF16, "int8"), (F16, "float8_e5m2"), (F32, "float8_e4m3fn")])
+@each("name", ["layer_norm", "add_rms_norm"])
+def test_quantised_results(under, name, dtype, quantised):
+    bias = () if name == "layer_norm" else None
+    problems = (Problem.draw(shape, dtype, bias=bias) for shape in ROWS[::2])
+    under(ROW_PLANS, check_quantized, name, jaxnorm.Quantize(jnp.dtype(quantised)), *problems)
+
+
+@each("name", ["softmax", "log_softmax"])
+@every_type
+def test_softmax(under, name, dtype):
+    under(
+        ROW_PLANS,
+        check_softmax,
+        name,
+        *(Attention.draw(shape, dtype) for shape in ROWS + SHORT_ROWS + TINY_ROWS),
+        Attention.draw((2, 3, 13, 13), dtype, where=(2, 1, 1, 13), causal=True, scale=0.5),
+        Attention.draw((75, 8), dtype, bias=(1, 8), traced=0.7, soft_cap=4.0),
+        Attention.draw((2, 3, 40, 40), dtype, where=(2, 1, 1, 40), causal=True, scale=0.5),
+        Attention.draw((3, 20001), dtype, causal=True),
+        Attention.draw((2, 3, 9, 129), dtype, bias=(2, 1, 9, 129)),
+        Attention.draw((5, 264), dtype, bias=(1, 264), traced=0.7, soft_cap=4.0),
+    )
+
+
+@every_type
+def test_cross_entropy(under, dtype):
+    under(
+        ROW_PLANS,
+        check_losses,
+        *(Prediction.draw(shape, dtype) for shape in ROWS[::2] + ROWS[-1:] + SHORT_ROWS[:1]),
+        *(Prediction.draw(shape, dtype, label_smoothing=0.1) for shape in TINY_ROWS),
+        Prediction.draw((9, 1000), dtype, label_smoothing=0.1, ignore_index=0, soft_cap=5.0),
+    )
+
+
+@every_type
+def test_moments(under, dtype):
+    rows = ROWS + SHORT_ROWS[1:2] + TINY_ROWS[1::2]
+    problems = [*((shape, -1) for shape in rows), ((3001, 24), 0), ((5, 3, 301), (0, 2))]
+    under(COLUMN_PLANS, check_moments, *((normal(s, dtype, mean=3), axes) for s, axes in problems))
+
+
+@every_type
+def test_group_norm(under, dtype):
+    draw = partial(Images.draw, "group_norm", activation="silu")
+    under(
+        COLUMN_PLANS,
+        check_channels,
+        draw((9, 7, 7, 80), dtype, num_groups=8),
+        draw((2, 37, 37, 64), dtype, num_groups=4),
+        draw((2, 33, 9), dtype, num_groups=3, shortcut=True, per_sample=True),
+        draw((3, 20, 48, 48), dtype, num_groups=2, channel_axis=1),
+        draw((3, 16, 7, 7), dtype, num_groups=4, channel_axis=1),
+        draw((32, 6, 7, 7), dtype, num_groups=2, channel_axis=1),
+    )
+
+
+@every_type
+def test_batch_norm(under, dtype):
+    draw = partial(Images.draw, "batch_norm")
+    under(
+        COLUMN_PLANS,
+        check_channels,
+        draw((5, 23, 23, 72), dtype, activation="relu", shortcut=True),
+        draw((70, 601), dtype),
+        draw((3, 5, 1031), dtype, channel_axis=1),
+        draw((2, 3, 5000), dtype, channel_axis=1, activation="relu", shortcut=True),
+        draw((4, 9, 9, 16), dtype, given=True),
+    )
+
+
+@each("dtype", [BF16, F32, F64])
+@each("name", ["layer_norm", "rms_norm", "softmax", "log_softmax"])
+def test_inner_axes(under, name, dtype):
+    shapes = [(2, 96, 200), (1, 3001, 40), (3, 5, 7)]
+    if name.endswith("norm"):
+        problems = (Problem.draw(s, dtype, (s[1], 1), (s[1], 1), axis=1) for s in shapes)
+        under(COLUMN_PLANS, check_norms, name, *problems)
+    else:
+        under(
+            COLUMN_PLANS, check_softmax, name, *(Attention.draw(s, dtype, axis=1) for s in shapes)
+        )
+
+
+@each("dtype", [BF16, F32])
+def test_rows_that_the_cpu_splits_or_streams(under, dtype):
+    shapes = [(1025, 4099), (2, 140001), (9000, 3)]
+    under(CARDS[:1], check_norms, "layer_norm", *(Problem.draw(shape, dtype) for shape in shapes))
+
+
+@each("dtype", [BF16, F32])
+def test_columns_that_the_cpu_splits_or_streams(under, dtype):
+    under(
+        CARDS[:1],
+        check_channels,
+        Images.draw("batch_norm", (11, 64, 63, 100), dtype),
+        Images.draw("group_norm", (1, 6, 199, 201), dtype, num_groups=2, channel_axis=1),
+        Images.draw("group_norm", (1, 90, 91, 24), dtype, num_groups=3),
+    )

@@ -1,0 +1,178 @@
+"""JAX's rarer transformations: linear_transpose, jet, checkify and the search for reused keys."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from calls import DELICATE, DELICATE_X, DROPPING
+from cases import CASES, DROP, FAMILIES
+from harness import BF16, F16, F32, assert_trees_close, each, normal, run_python
+from jax.experimental import checkify
+from jax.experimental.jet import jet
+from meshes import both_kinds, make_mesh, put
+
+import jaxnorm
+
+every_family = each("case", [*FAMILIES, *(case for case in CASES if case.name == "var_mean")])
+
+
+@every_family
+def test_the_transpose_of_a_pullback_is_the_tangent(cpu, x64, case):
+    def transposed(*args):
+        results, pull_back = jax.vjp(cpu.bind(case.ours), *args)
+        return jax.linear_transpose(pull_back, results)(args)[0]
+
+    args = case.arguments()
+    want = jax.jit(lambda *a: jax.jvp(case.textbook, a, a)[1])(*args)
+    assert_trees_close(jax.jit(transposed)(*args), want)
+
+
+X, VECTOR = normal((3, 4, 10)), normal(10, seed=1)
+GIVEN = jaxnorm.Stats(np.zeros(10, F32), 1 + VECTOR**2)
+LINEAR = {
+    "mean": lambda x, **k: jaxnorm.mean(x, **k),
+    "mean_over_two_runs": lambda x, **k: jaxnorm.mean(
+        x.swapaxes(1, 2)[..., None] * VECTOR[None, None, None], (0, 2), **k
+    ),
+    "mapped_mean": lambda x, **k: jax.vmap(partial(jaxnorm.mean, axis=0, **k), 1)(x),
+    "mean_of_var_mean": lambda x, **k: jaxnorm.var_mean(x, 1, **k)[1],
+    "dropout": partial(jaxnorm.dropout, **DROP),
+    "dropout_add": lambda x, **k: jaxnorm.dropout_add(x, -x, x_bias=x[0], gate=VECTOR, **DROP, **k),
+    "gate": lambda x, **k: jaxnorm.dropout_add(X, x, gate=x[0], **DROP, **k),
+    "bias_dropout": lambda x, **k: jaxnorm.bias_act_dropout(x, x[0], activation=None, **DROP, **k),
+    "total": lambda x, **k: jaxnorm.add_rms_norm(x, 2 * x, **DROP, **k)[1],
+    "row_parameters": lambda x, **k: jaxnorm.layer_norm(X, x[0, 0], x[1, 0], **k),
+    "group_parameters": lambda x, **k: jaxnorm.group_norm(
+        X, x[0, 0], x[1, 0], num_groups=2, shortcut=x, **k
+    ),
+    "batch_parameters": lambda x, **k: jaxnorm.batch_norm(X, x[0, 0], x[1, 0], **k),
+    "given_stats": lambda x, **k: jaxnorm.batch_norm(x, VECTOR, stats=GIVEN, **k),
+}
+
+
+@each("name", LINEAR)
+@each("implementation", ["native", "xla"])
+def test_the_transpose_of_a_linear_call_is_its_pullback(name, implementation):
+    def both(x):
+        function = partial(LINEAR[name], implementation=implementation)
+        y, pull_back = jax.vjp(function, x)
+        return jax.linear_transpose(function, x)(y), pull_back(y)
+
+    assert_trees_close(*jax.jit(both)(X), 1e-5)
+
+
+@both_kinds
+@each("name", ["mean", "dropout_add"])
+def test_transposes_on_a_mesh(cpu, kind, name):
+    def transposed(x):
+        return jax.linear_transpose(LINEAR[name], x)(LINEAR[name](x))
+
+    mesh = make_mesh(kind, shape=(2,))
+    with jax.set_mesh(mesh):
+        got = jax.jit(transposed)(put(X, mesh, None, "a"))
+    assert_trees_close(got, transposed(X), 1e-5)
+
+
+@each("name", ["layer_norm", "rms_norm", "softmax", "var", "bias_act_dropout", "batch_norm"])
+def test_what_is_not_linear_has_no_transpose(name):
+    function = getattr(jaxnorm, name)
+    with pytest.raises((RuntimeError, AssertionError)):  # JAX's own, as for x * x.
+        jax.linear_transpose(function, X)(function(X))
+
+
+def taylor(function, *args):
+    return jet(function, args, [[jnp.cos(a), jnp.zeros_like(a)] for a in args])
+
+
+def second_order(function, *args):
+    """What `taylor` gives, by forward mode."""
+    direction = tuple(map(jnp.cos, args))
+    (y, first), (_, second) = jax.jvp(lambda *a: jax.jvp(function, a, direction), args, direction)
+    return y, tuple(map(list, zip(first, second, strict=True)))
+
+
+@every_family
+def test_jet(x64, case):
+    args = case.arguments()
+    got = jax.jit(partial(taylor, case.ours))(*args)
+    assert_trees_close(got, jax.jit(partial(second_order, case.textbook))(*args))
+
+
+@each("implementation, dtype", [("native", F16), ("native", BF16), ("xla", F32)])
+def test_jet_of_a_jitted_model(implementation, dtype):
+    @jax.jit
+    def model(x):
+        choice, key = {"implementation": implementation}, jax.random.key(0)
+        y, _ = jaxnorm.add_rms_norm(
+            x, x, rate=jnp.float32(0.25), key=key, activation="gelu_exact", **choice
+        )
+        return (jaxnorm.mean(jaxnorm.batch_norm(y, activation="relu", **choice), 1, **choice),)
+
+    x = X.astype(dtype)
+    got, want = (jax.jit(partial(f, model))(x) for f in (taylor, second_order))
+    widened = jax.tree.map(lambda a: a.astype(F32), (got, want))
+    assert_trees_close(*widened, 64 * float(jnp.finfo(dtype).eps))
+
+
+@every_family
+def test_checkify_reports_nan(backend, case):
+    checked = jax.jit(checkify.checkify(backend.bind(case.ours), checkify.float_checks))
+    x, *rest = case.arguments(dtype=F32)
+    assert backend.watch(lambda: checked(x, *rest))[0].get() is None
+    assert "nan generated by primitive: jaxnorm_" in checked(x * np.nan, *rest)[0].get()
+
+
+def test_checkify_and_jet_may_be_imported_after_a_call_was_traced():
+    code = """
+import sys, numpy as np, jaxnorm
+x = np.float32([1, -1])
+jaxnorm.rms_norm(x)
+assert not {"jax._src.checkify", "jax.experimental.jet"} & sys.modules.keys()
+from jax.experimental import checkify, jet
+assert checkify.checkify(jaxnorm.rms_norm, checkify.float_checks)(x * np.nan)[0].get()
+assert abs(jet.jet(jaxnorm.rms_norm, [x], [[x * x]])[1][0] - 1).max() < 1e-4
+"""
+    run_python("-c", code)
+
+
+def test_checkify_reports_nan_in_a_gradient(backend):
+    def pull_back(dy):
+        return jax.vjp(backend.bind(jaxnorm.rms_norm), X)[1](dy)
+
+    error, _ = checkify.checkify(pull_back, checkify.float_checks)(X * np.nan)
+    assert "jaxnorm_rms_norm_backward" in error.get()
+
+
+@each("name", DELICATE)
+def test_checkify_raises_no_false_alarm(backend, name):
+    step = jax.value_and_grad(lambda x: jnp.sin(backend.bind(DELICATE[name])(x)).sum())
+    assert backend.run(checkify.checkify(step, checkify.all_checks), DELICATE_X)[0].get() is None
+
+
+@each("name", DROPPING)
+@each("wrap", [lambda f: f, jax.jit])
+def test_a_reused_key_is_reported(name, wrap):
+    def twice(key, second, **mode):
+        return [DROPPING[name](rate=0.5, key=k, **mode) for k in (key, second(key))]
+
+    with jax.debug_key_reuse(True):
+        wrap(partial(twice, second=jax.random.clone))(jax.random.key(0))
+        with pytest.raises(jax.errors.KeyReuseError):
+            wrap(partial(twice, second=lambda key: key))(jax.random.key(0))
+
+
+def test_a_gradient_spends_each_key_once():
+    def loss(x, key):
+        return jaxnorm.dropout(x, rate=0.5, key=key).sum()
+
+    def twice(x, key):
+        return jaxnorm.dropout(jaxnorm.dropout(x, rate=0.5, key=key), rate=0.5, key=key).sum()
+
+    with jax.debug_key_reuse(True):
+        for gradient in (jax.grad(loss), jax.jit(jax.grad(loss))):
+            assert set(gradient(X, jax.random.key(0)).ravel().tolist()) == {0, 2}
+        for gradient in (jax.grad(twice), jax.jit(jax.grad(twice))):
+            with pytest.raises(jax.errors.KeyReuseError):
+                gradient(X, jax.random.key(0))
