@@ -55,8 +55,10 @@ class CopyPipeline {
 
  private:
   JAXNORM_DEVICE uint4* slot(int input) const {
-    const int offset =
-        Types::kUniform ? input * kPacks * kWarpSize * sizeof(uint4) : inputs_.slot_offset[input];
+    // An absent input takes no room, so a slot's place is fixed only if all before it are required.
+    const int offset = Types::kUniform && input <= kRequiredInputs
+                           ? input * kPacks * kWarpSize * sizeof(uint4)
+                           : inputs_.slot_offset[input];
     return reinterpret_cast<uint4*>(reinterpret_cast<char*>(base_) + stage_ + offset);
   }
 

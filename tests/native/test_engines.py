@@ -128,6 +128,14 @@ def test_residual_norms(under, name, dtype):
     )
 
 
+@each("dtype", [BF16, F32])
+@each("result", ["y", "total"])
+def test_a_residual_norm_with_one_cotangent(under, result, dtype):
+    """An absent input takes no place in shared memory, so those after it move up."""
+    gated = Fused.draw("add_layer_norm", (3, 9, 264), dtype, shapes={"gate": (3, 1, 264)}, rate=0)
+    under(ROW_PLANS, partial(check_fused, through=[result]), gated)
+
+
 @every_type
 def test_dropout(under, dtype):
     under(
