@@ -28,7 +28,7 @@ execute_process(
   COMMAND ${Python_EXECUTABLE} -c "import jaxlib; print(jaxlib.__path__[0])"
   OUTPUT_VARIABLE jaxlib_dir OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
 
-set(ffi_sources call.cc row_call.cc columns.cc dropout.cc norm.cc softmax.cc)
+set(ffi_sources call.cc row_call.cc columns.cc dropout.cc gate.cc norm.cc rms_fusions.cc softmax.cc)
 list(TRANSFORM ffi_sources PREPEND common/ffi/)
 add_library(jaxnorm_ffi OBJECT ${ffi_sources})
 target_include_directories(jaxnorm_ffi SYSTEM PUBLIC ${jaxlib_dir}/include)
@@ -56,7 +56,8 @@ function(jaxnorm_module name)
 endfunction()
 
 # Both back ends have a file of each of these names in ops/.
-foreach(operation norm add_norm dropout softmax cross_entropy column_norm inner_softmax)
+foreach(operation norm add_norm gated_norm rotated_norm sandwich gate dropout softmax cross_entropy
+                  column_norm inner_softmax)
   list(APPEND operations ${operation}_forward ${operation}_backward)
 endforeach()
 

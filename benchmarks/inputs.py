@@ -25,6 +25,7 @@ def draw(kinds: Sequence[str], shape: tuple[int, ...], dtype: Any) -> list[Array
         "activation": (shape, dtype),
         "skip": (shape, dtype),
         "parameter": (shape[-1:], real),
+        "table": ((*shape[1:-2], 1, shape[-1] // 2), real),  # For each position, not each head.
         "of_axis_0": (shape[:1], real),
         "of_axis_1": (shape[1:2], real),
         "mask": ((shape[0], 1, *shape[2:]), dtype),

@@ -77,6 +77,35 @@ OPERATIONS = {
         jaxnorm.add_rms_norm,
         {"plain": plain.add_rms_norm},
     ),
+    **{
+        name: Operation(
+            ("activation",),
+            (1.5, 4),
+            partial(jaxnorm.gated_activation, activation=activation),
+            {"plain": partial(plain.packed_gate, activation=activation)},
+        )
+        for name, activation in (("swiglu", "silu"), ("geglu", "gelu"))
+    },
+    "gated_rms_norm": Operation(
+        ("activation", "activation", "parameter"),
+        (3, 8),
+        jaxnorm.gated_rms_norm,
+        {"plain": plain.gated_rms_norm},
+    ),
+    "rms_norm_rope": Operation(
+        ("activation", "parameter", "table", "table"),
+        (2, 5),
+        jaxnorm.rms_norm_rope,
+        {"plain": plain.rms_norm_rope},
+    ),
+    "sandwich": Operation(
+        ("activation", "activation", "parameter", "parameter"),
+        (4, 10),
+        lambda *args, implementation="native": jaxnorm.fuse(
+            plain.sandwich, implementation=implementation
+        )(*args),
+        {"plain": plain.sandwich},
+    ),
     "dropout_add_layer_norm": Operation(
         ("activation", "activation", "parameter", "parameter", "parameter", "key"),
         (3, 8),

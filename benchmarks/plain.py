@@ -48,6 +48,24 @@ def add_rms_norm(x: Array, residual: Array, scale: Array) -> tuple[Array, Array]
     return rms_norm(total, scale), total
 
 
+def packed_gate(x: Array, *, activation: str) -> Array:
+    gate, up = jnp.split(_wide(x), 2, -1)
+    return (getattr(jax.nn, activation)(gate) * up).astype(x.dtype)
+
+
+def gated_rms_norm(x: Array, gate: Array, scale: Array) -> Array:
+    return (rms_norm(_wide(x), scale) * jax.nn.silu(_wide(gate))).astype(x.dtype)
+
+
+def rms_norm_rope(x: Array, scale: Array, cos: Array, sin: Array) -> Array:
+    a, b = jnp.split(rms_norm(_wide(x), scale), 2, -1)
+    return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], -1).astype(x.dtype)
+
+
+def sandwich(x: Array, residual: Array, x_scale: Array, scale: Array) -> tuple[Array, Array]:
+    return add_rms_norm(rms_norm(x, x_scale), residual, scale)
+
+
 def dropout_add_layer_norm(
     x: Array,
     residual: Array,

@@ -26,6 +26,16 @@ def _add_rms_norm(x: Any, residual: Any, scale: Any) -> Any:
     return _rms_norm(total, scale), total
 
 
+def _packed_gate(activation: Function, x: Any) -> Any:
+    gate, up = x.chunk(2, -1)
+    return activation(gate) * up
+
+
+def _rms_norm_rope(x: Any, scale: Any, cos: Any, sin: Any) -> Any:
+    a, b = _rms_norm(x, scale).chunk(2, -1)
+    return torch.cat([a * cos - b * sin, b * cos + a * sin], -1)
+
+
 def _layer_norm_int8(x: Any, scale: Any, bias: Any) -> Any:
     y = _layer_norm(x, scale, bias)
     step = y.abs().amax(-1, keepdim=True) / 127
@@ -52,6 +62,13 @@ _EAGER: dict[str, Function] = {
     "rms_norm": _rms_norm,
     "adaptive_layer_norm": lambda x, scale, bias: _layer_norm(x) * (1 + scale) + bias,
     "add_rms_norm": _add_rms_norm,
+    "swiglu": partial(_packed_gate, functional.silu),
+    "geglu": partial(_packed_gate, partial(functional.gelu, approximate="tanh")),
+    "gated_rms_norm": lambda x, gate, scale: _rms_norm(x, scale) * functional.silu(gate),
+    "rms_norm_rope": _rms_norm_rope,
+    "sandwich": lambda x, residual, x_scale, scale: _add_rms_norm(
+        _rms_norm(x, x_scale), residual, scale
+    ),
     "dropout_add_layer_norm": lambda x, residual, x_bias, scale, bias, _: _layer_norm(
         residual + _dropout(x + x_bias), scale, bias
     ),
@@ -85,6 +102,11 @@ def _liger(name: str) -> Function | None:
         "layer_norm": lambda x, scale, bias: liger.liger_layer_norm(x, scale, bias, EPSILON),
         "rms_norm": lambda x, scale: liger.liger_rms_norm(x, scale, EPSILON),
         "add_rms_norm": lambda x, r, scale: liger.liger_fused_add_rms_norm(x, r, scale, EPSILON),
+        "swiglu": lambda x: liger.liger_swiglu(*x.chunk(2, -1)),
+        "geglu": lambda x: liger.liger_geglu(*x.chunk(2, -1)),
+        "sandwich": lambda x, r, x_scale, scale: liger.liger_fused_add_rms_norm(
+            liger.liger_rms_norm(x, x_scale, EPSILON), r, scale, EPSILON
+        ),
         "softmax": liger.liger_softmax,
         "group_norm_silu_nchw": lambda x, scale, bias: functional.silu(
             liger.liger_group_norm(x, scale, bias, x.shape[1], GROUPS, EPSILON)

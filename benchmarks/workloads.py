@@ -85,6 +85,12 @@ SUITES = {
         *_each("causal_softmax", [(16, 1024, 1024)]),
         *_on_kernels(Workload("layer_norm_axis_0", (128, -1, 1024))),
     ],
+    "neighbors": _on_kernels(
+        *(w for name in ("swiglu", "geglu") for w in _rows(name, [1024, 6144, 28672])),
+        *_rows("gated_rms_norm", [128, 5120]),
+        *_rows("sandwich", [1152, 3584]),
+        *_each("rms_norm_rope", [(1024, 32, 64), (1024, 16, 128), (1024, 8, 256)]),
+    ),
     "small": [
         *(
             Workload(name, (rows, 4096))

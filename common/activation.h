@@ -11,7 +11,16 @@
 namespace jaxnorm {
 
 // The numbers are part of the FFI targets' attributes.
-enum class Activation : int32_t { kNone = 0, kRelu = 1, kSilu = 2, kGelu = 3, kGeluExact = 4 };
+enum class Activation : int32_t {
+  kNone = 0,
+  kRelu = 1,
+  kSilu = 2,
+  kGelu = 3,
+  kGeluExact = 4,
+  kSigmoid = 5,
+  kSquaredRelu = 6,
+  kLast = kSquaredRelu,
+};
 
 template <typename Math>
 struct Activations {
@@ -63,6 +72,22 @@ struct Activations {
     }
   };
 
+  struct Sigmoid {
+    JAXNORM_INLINE static Value value(Value z) { return sigmoid_of_log2(z * kLog2E); }
+    // The slope is even in z. On the negative side, 1 - sigmoid does not cancel.
+    JAXNORM_INLINE static Value pull_back(Value z, Value cotangent) {
+      const Value low = value(z < 0 ? z : -z);
+      return cotangent * (low - low * low);
+    }
+  };
+
+  struct SquaredRelu {
+    JAXNORM_INLINE static Value value(Value z) { return Relu::value(z) * Relu::value(z); }
+    JAXNORM_INLINE static Value pull_back(Value z, Value cotangent) {
+      return Relu::pull_back(z, 2 * (z * cotangent));
+    }
+  };
+
   // Calls `body` with the activation as a type, so that the choice stays outside its loops.
   template <typename Body>
   JAXNORM_INLINE static void with(Activation activation, Body body) {
@@ -77,6 +102,10 @@ struct Activations {
         return body(Gelu{});
       case Activation::kGeluExact:
         return body(GeluExact{});
+      case Activation::kSigmoid:
+        return body(Sigmoid{});
+      case Activation::kSquaredRelu:
+        return body(SquaredRelu{});
     }
   }
 

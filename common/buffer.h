@@ -34,12 +34,18 @@ JAXNORM_INLINE constexpr Dtype arithmetic_type(Dtype dtype) {
   return dtype == Dtype::kFloat64 ? Dtype::kFloat64 : Dtype::kFloat32;
 }
 
-// A dense array. It is false when the operand is absent or the result is not wanted.
+// An array. It is false when the operand is absent or the result is not wanted.
 struct Buffer {
   void* data = nullptr;
   Dtype dtype = Dtype::kFloat32;
+  int32_t pitch = 1;  // Its rows start this many widths apart: 2 for a half of a packed array.
 
   JAXNORM_INLINE explicit operator bool() const { return data != nullptr; }
+
+  // Where it has the element of this column that a dense array has at `offset`.
+  JAXNORM_INLINE int64_t pitched(int64_t offset, int64_t column) const {
+    return (offset - column) * pitch + column;
+  }
 
   // Whether it can be moved in 16-byte vectors. XLA's own buffers can.
   bool is_aligned() const { return reinterpret_cast<uintptr_t>(data) % 16 == 0; }

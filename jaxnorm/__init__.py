@@ -15,8 +15,11 @@ from ._ops.add_norm.api import add_layer_norm, add_rms_norm
 from ._ops.channel_norm.api import batch_norm, group_norm, instance_norm
 from ._ops.cross_entropy.api import cross_entropy
 from ._ops.dropout.api import bias_act_dropout, dropout, dropout_add, dropout_mask
+from ._ops.gate.api import gated_activation
+from ._ops.gated_norm.api import gated_rms_norm
 from ._ops.moments.api import mean, std, var, var_mean
 from ._ops.norm.api import layer_norm, rms_norm
+from ._ops.rope.api import rms_norm_rope
 from ._ops.softmax.api import log_softmax, softmax
 from ._serialization import register_containers as _register_containers
 from .primitives.ffi.library import export_checks
@@ -43,12 +46,15 @@ __all__ = [
     "explain",
     "export_checks",
     "fuse",
+    "gated_activation",
+    "gated_rms_norm",
     "group_norm",
     "instance_norm",
     "layer_norm",
     "log_softmax",
     "mean",
     "rms_norm",
+    "rms_norm_rope",
     "softmax",
     "std",
     "update_running_stats",

@@ -103,6 +103,18 @@ def _add_rms_norm(x: np.ndarray, residual: np.ndarray, scale: np.ndarray) -> For
     return chain(textbook.masked_sum(1, x, residual), textbook.norm, scale)
 
 
+def _gated_rms_norm(gate: np.ndarray, x: np.ndarray, scale: np.ndarray) -> Formula:
+    return chain(chain(textbook.silu(gate), textbook.times, x), textbook.norm, scale)
+
+
+def _angles(x: Any) -> np.ndarray:
+    return np.arange(x.shape[-1] // 2, dtype=np.float32)
+
+
+def _rope(x: Any, scale: Any, **keywords: Any) -> Any:
+    return jaxnorm.rms_norm_rope(x, scale, np.cos(_angles(x)), np.sin(_angles(x)), **keywords)
+
+
 _INT8, _FLOAT8 = jaxnorm.Quantize(jnp.int8), jaxnorm.Quantize(jnp.float8_e4m3fn)
 
 # The first check of each function is the one that is timed.
@@ -140,6 +152,27 @@ CHECKS = [
         _add_rms_norm,
         FEW_ROWS,
         step=32 / 448,
+    ),
+    Check(
+        "gated_activation",
+        "x",
+        _ours("gated_activation"),
+        textbook.packed_swiglu,
+        Shapes([(37, 1006)], [(203, 66), (11, 768), (3, 20000)]),
+    ),
+    Check(
+        "gated_rms_norm",
+        "xxp",
+        lambda gate, x, scale, **k: jaxnorm.gated_rms_norm(x, gate, scale, gate_first=True, **k),
+        _gated_rms_norm,
+        FEW_ROWS,
+    ),
+    Check(
+        "rms_norm_rope",
+        "xp",
+        _rope,
+        lambda x, scale: chain(textbook.norm(x, scale), textbook.rotation, _angles(x)),
+        Shapes([(37, 203)], [(203, 33), (75, 128), (11, 512)]),
     ),
     Check("dropout", "x", _ours("dropout", **_DROP), _dropout, FEW_ROWS),
     Check("dropout_add", "xx", _ours("dropout_add", **_DROP), _dropout, FEW_ROWS),

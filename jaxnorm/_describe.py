@@ -13,7 +13,10 @@ _FRAMEWORK = re.compile(r"/(flax/(linen|nnx|core)|haiku/_src|equinox|keras/src|o
 
 # Operands, in the order in which kernels apply them, under the names of the public arguments.
 _OPERANDS = {
+    "packed": "packed",
     "x_bias": "x_bias",
+    "up_bias": "up_bias",
+    "x_scale": "x_scale",
     "key": "dropout",
     "gate": "gate",
     "residual": "residual",
@@ -23,7 +26,7 @@ _OPERANDS = {
     "last_key": "causal",
     "shortcut": "shortcut",
 }
-_OPTIONS = ("soft_cap", "smoothing", "quantize")
+_OPTIONS = ("gate_first", "soft_cap", "smoothing", "quantize")
 
 
 def source_of(locations: Sequence[Any]) -> str:
@@ -42,18 +45,18 @@ def neighbors_in(entry: Entry) -> str:
     options = _flattened(call.options)
     if options.get("fixed_scale", 1) != 1:
         names.add("scale")
-    if entry.op.startswith("add_"):
+    if entry.op.startswith(("add_", "sandwich")):
         names.add("residual")
     if entry.op.startswith("bias_act") and "x_bias" in names:
         names ^= {"x_bias", "bias"}
     words = [word for name, word in _OPERANDS.items() if name in names]
-    words += [options["activation"]] if options.get("activation") else []
+    words += filter(None, map(options.get, ("activation", "gate_activation")))
     words += [name for name in _OPTIONS if options.get(name)]
     return ", ".join(word for word in words if word != entry.op.removesuffix("_backward"))
 
 
 def _flattened(options: Any) -> dict[str, Any]:
-    """A residual norm's options are those of its two parts."""
+    """A fusion's options include those of its parts."""
     fields = options._asdict()
     for part in ("dropout", "norm"):
         fields |= fields[part]._asdict() if part in fields else {}

@@ -57,6 +57,25 @@ def gelu(x: ndarray) -> Formula:
     return x * gate, lambda dy: (dy * gate * (1 + 2 * x * (1 - gate) * root * (1 + 3 * cubic)),)
 
 
+def times(x: ndarray, other: ndarray) -> Formula:
+    return x * other, lambda dy: (dy * other, dy * x)
+
+
+def packed_swiglu(x: ndarray) -> Formula:
+    gate, up = np.split(x, 2, -1)
+    y, pull_back = chain(silu(gate), times, up)
+    return y, lambda dy: (np.concatenate(pull_back(dy), -1),)
+
+
+def rotation(x: ndarray, angles: ndarray) -> Formula:
+    def rotated(values: ndarray, sign: int) -> ndarray:
+        a, b, rest = np.split(values, [len(angles), 2 * len(angles)], -1)
+        turned = (a + 1j * b) * np.exp(sign * 1j * angles)
+        return np.concatenate([turned.real, turned.imag, rest], -1)
+
+    return rotated(x, 1), lambda dy: (rotated(dy, -1),)
+
+
 def softmax(x: ndarray, axis: int = -1, where: ndarray | bool = True) -> Formula:
     weights = np.exp(x) * where
     y = weights / weights.sum(axis, keepdims=True)

@@ -21,6 +21,7 @@ pytest.register_assert_rewrite(
     "oracle_softmax",
     "oracle_channels",
     "oracle_moments",
+    "oracle_neighbors",
     "oracle_quantize",
 )
 

@@ -26,7 +26,7 @@ ColumnInput read_input(ColumnCall& call, ColumnNorm kind, bool has_stats) {
       .scale = call.table("scale", inner ? kRow : kChannel, parameter_types),
       .bias = call.table("bias", inner ? kRow : kChannel, parameter_types),
       .scale_offset = call.attribute<double>("scale_offset"),
-      .activation = call.choice("activation", Activation::kGeluExact),
+      .activation = call.choice("activation", Activation::kLast),
       .shortcut = inner ? Buffer{} : call.operand("shortcut", kElement, call.floats()),
       .mean = statistic("mean"),
       .correction = statistic("correction"),

@@ -24,7 +24,7 @@ Branch read_branch(RowCall& call) {
   return {.x = call.operand("x", kFull, call.floats()),
           .bias = call.parameter("x_bias", call.floats()),
           .gate = call.parameter("gate", call.floats()),
-          .activation = call.choice("x_activation", Activation::kGeluExact),
+          .activation = call.choice("x_activation", Activation::kLast),
           .dropout = read_dropout(call)};
 }
 

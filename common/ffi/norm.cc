@@ -10,7 +10,7 @@ Affine read_affine(RowCall& call) {
   return {.scale = call.parameter("scale", call.floats()),
           .bias = call.parameter("bias", call.floats()),
           .scale_offset = call.attribute<double>("scale_offset", 0),
-          .activation = call.choice("activation", Activation::kGeluExact)};
+          .activation = call.choice("activation", Activation::kLast)};
 }
 
 Quantization read_quantization(RowCall& call) {

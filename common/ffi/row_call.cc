@@ -1,5 +1,7 @@
 #include "common/ffi/row_call.h"
 
+#include <algorithm>
+
 namespace jaxnorm {
 
 RowCall::RowCall(xla::ffi::RemainingArgs operands, xla::ffi::RemainingRets results,
@@ -21,6 +23,13 @@ RowCall::RowCall(xla::ffi::RemainingArgs operands, xla::ffi::RemainingRets resul
     layout_.groups *= shape_[axis];
   }
   layout_.first_row = group_strides(shape_, 1);
+}
+
+void RowCall::halve_rows() {
+  require(layout_.width % 2 == 0, operands_.entry[0].name, "must have an even width");
+  std::ranges::copy(shape_, halved_shape_.begin());
+  halved_shape_[shape_.size() - 1] = layout_.width /= 2;
+  shape_ = {halved_shape_.data(), shape_.size()};
 }
 
 GroupStrides RowCall::group_strides(Shape shape, int64_t row_length) const {

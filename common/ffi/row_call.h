@@ -20,6 +20,9 @@ class RowCall : public Call {
 
   const RowLayout& layout() const { return layout_; }
 
+  // From here on, the call's rows are one half of the first operand's.
+  void halve_rows();
+
   // Each of these is false if the call has no such buffer.
   Buffer operand(std::string_view name, Extent extent, Dtypes dtypes);
   Buffer result(std::string_view name, Extent extent, Dtypes dtypes);
@@ -39,6 +42,7 @@ class RowCall : public Call {
 
   size_t walk_axis_;
   RowLayout layout_;
+  std::array<int64_t, kMaxGroupAxes + 2> halved_shape_;
 };
 
 }  // namespace jaxnorm

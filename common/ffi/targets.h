@@ -8,7 +8,9 @@
 #include "common/column_norm.h"
 #include "common/ffi/column_call.h"
 #include "common/ffi/row_call.h"
+#include "common/gate.h"
 #include "common/norm.h"
+#include "common/rms_fusions.h"
 #include "common/softmax.h"
 
 namespace jaxnorm {
@@ -17,6 +19,14 @@ NormForward read_norm_forward(RowCall& call, bool centered);
 NormBackward read_norm_backward(RowCall& call, bool centered);
 AddNormForward read_add_norm_forward(RowCall& call, bool centered);
 AddNormBackward read_add_norm_backward(RowCall& call, bool centered);
+GatedNormForward read_gated_norm_forward(RowCall& call);
+GatedNormBackward read_gated_norm_backward(RowCall& call);
+RotatedNormForward read_rotated_norm_forward(RowCall& call);
+RotatedNormBackward read_rotated_norm_backward(RowCall& call);
+SandwichForward read_sandwich_forward(RowCall& call);
+SandwichBackward read_sandwich_backward(RowCall& call);
+GateForward read_gate_forward(RowCall& call);
+GateBackward read_gate_backward(RowCall& call);
 DropoutForward read_dropout_forward(RowCall& call);
 DropoutBackward read_dropout_backward(RowCall& call, bool needs_dtotal);
 SoftmaxForward read_softmax_forward(RowCall& call, bool log);
@@ -54,6 +64,14 @@ void for_each_target(Visit visit) {
   add("add_layer_norm_backward", Reader<read_add_norm_backward, true>{});
   add("add_rms_norm_forward", Reader<read_add_norm_forward, false>{});
   add("add_rms_norm_backward", Reader<read_add_norm_backward, false>{});
+  add("gated_rms_norm_forward", Reader<read_gated_norm_forward>{});
+  add("gated_rms_norm_backward", Reader<read_gated_norm_backward>{});
+  add("rms_norm_rope_forward", Reader<read_rotated_norm_forward>{});
+  add("rms_norm_rope_backward", Reader<read_rotated_norm_backward>{});
+  add("sandwich_rms_norm_forward", Reader<read_sandwich_forward>{});
+  add("sandwich_rms_norm_backward", Reader<read_sandwich_backward>{});
+  add("gated_activation_forward", Reader<read_gate_forward>{});
+  add("gated_activation_backward", Reader<read_gate_backward>{});
   add("dropout_forward", Reader<read_dropout_forward>{});
   add("dropout_backward", Reader<read_dropout_backward, true>{});
   add("softmax_forward", Reader<read_softmax_forward, false>{});

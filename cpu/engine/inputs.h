@@ -14,6 +14,8 @@ class Window {
  protected:
   Window(const Buffer& buffer, Real absent) : buffer_(buffer), absent_(absent) {}
 
+  JAXNORM_INLINE const Buffer& buffer() const { return buffer_; }
+
   JAXNORM_INLINE const Real* run_at(int64_t offset, int size) {
     if (!buffer_) return repeat(absent_, size);
     if constexpr (sizeof(Real) == 4) {
@@ -25,6 +27,9 @@ class Window {
     }
     return buffer_.as<Real>() + offset;
   }
+
+  // Once for each walk.
+  [[gnu::noinline]] Real number_at(int64_t offset) { return *run_at(offset, 1); }
 
   JAXNORM_INLINE const Real* repeat(Real value, int size) {
     if (repeated_ < size) fill(value, size);
@@ -53,7 +58,9 @@ class Input : Window<Real> {
  public:
   explicit Input(const Buffer& buffer) : Window<Real>(buffer, 0) {}
 
-  JAXNORM_INLINE const Real* operator()(Tile tile) { return this->run_at(tile.offset, tile.size); }
+  JAXNORM_INLINE const Real* operator()(Tile tile) {
+    return this->run_at(tile.offset_in(this->buffer()), tile.size);
+  }
 };
 
 // A parameter's values for the walk's rows, or `absent` if there is none.
@@ -65,7 +72,7 @@ class Columns : Window<Real> {
       : Window<Real>(parameter, absent),
         offset_(walk.offset_in(parameter)),
         uniform_(parameter && parameter.column_stride == 0),
-        number_(uniform_ ? *this->run_at(offset_, 1) : 0) {}
+        number_(uniform_ ? this->number_at(offset_) : 0) {}
 
   JAXNORM_INLINE const Real* operator()(Tile tile) {
     return uniform_ ? this->repeat(number_, tile.size)

@@ -131,7 +131,7 @@ class RowWalk {
 
  private:
   JAXNORM_INLINE Lookahead<kInputs> next_row_of(Tile tile) const {
-    return {plan_.inputs, tile.offset + ahead_};
+    return {plan_.inputs, tile.offset + ahead_, tile.column};
   }
 
   JAXNORM_INLINE Tile tile(int64_t index) const {

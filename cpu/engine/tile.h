@@ -11,6 +11,10 @@ struct Tile {
   int64_t column;  // The first.
   int64_t offset;  // Of that column, in an array of x's shape.
   int size;
+
+  JAXNORM_INLINE int64_t offset_in(const Buffer& array) const {
+    return array.pitched(offset, column);
+  }
 };
 
 // Room for a tile. It is left uninitialised.
@@ -25,11 +29,12 @@ struct Scratch {
 template <int kInputs>
 class Lookahead {
  public:
-  JAXNORM_INLINE Lookahead(const Buffer* inputs, int64_t offset) {
+  JAXNORM_INLINE Lookahead(const Buffer* inputs, int64_t offset, int64_t column = 0) {
     for (int s = 0; s < kInputs; ++s) {
       const Buffer& input = inputs[s] ? inputs[s] : inputs[0];
       element_bytes_[s] = size_of(input.dtype);
-      start_[s] = reinterpret_cast<uintptr_t>(input.data) + offset * element_bytes_[s];
+      start_[s] = reinterpret_cast<uintptr_t>(input.data) +
+                  input.pitched(offset, column) * element_bytes_[s];
     }
   }
 
@@ -59,7 +64,7 @@ class TileWriter {
   JAXNORM_INLINE void write(const Buffer& result, Tile tile, Lookahead<kInputs> lookahead,
                             Value value) {
     const bool in_place = result && size_of(result.dtype) == sizeof(Real);
-    Real* const target = in_place ? result.as<Real>() + tile.offset : converted_.values;
+    Real* const target = in_place ? result.as<Real>() + tile.offset_in(result) : converted_.values;
     const auto write_run = [&](int begin, int end, bool non_temporal) {
       for_vectors<Real>(begin, end, [&](auto at) {
         lookahead.fetch(at.index);
@@ -86,7 +91,7 @@ class TileWriter {
     }
     if (result && !in_place) {
       narrow(result.dtype, target, tile.size,
-             result.as<char>() + tile.offset * size_of(result.dtype));
+             result.as<char>() + tile.offset_in(result) * size_of(result.dtype));
     }
   }
 

@@ -1,42 +1,52 @@
 // Layer norm and RMS norm, forward, of whatever an operation loads.
 #pragma once
 
+#include <optional>
+
 #include "common/norm.h"
 #include "cpu/core/math.h"
 #include "cpu/engine/inputs.h"
 #include "cpu/engine/row_walk.h"
 #include "cpu/ops/quantizer.h"
+#include "cpu/ops/scales.h"
 #include "cpu/ops/tile_moments.h"
 
 namespace jaxnorm::cpu::JAXNORM_ISA {
 
-// `load(tile)` gives a tile of the current row.
+// Takes and stores the statistics of the current row, of which `load(tile)` gives a tile. They are
+// the operation's summary kSummary. Gives nothing if the caller is to skip the row.
+template <typename Real, int kSummary = 0>
+std::optional<Standardizer<Real>> measure(auto& walk, const NormForward& norm, auto&& load) {
+  Moments<Real> moments;
+  const auto of_tile = [&](Tile tile) {
+    return tile_moments(load(tile), tile.size, norm.centered);
+  };
+  if (!walk.template reduce<kSummary>(moments, of_tile)) return {};
+  const Real rstd = moments.rstd(static_cast<Real>(norm.epsilon));
+  walk.write_number(norm.stats.mean, moments.mean);
+  walk.write_number(norm.stats.correction, moments.correction);
+  walk.write_number(norm.stats.rstd, rstd);
+  walk.write_number(norm.variance, moments.variance());
+  return Standardizer<Real>(moments.mean, moments.correction, rstd);
+}
+
+// The whole walk.
 template <typename Real>
 void normalize(auto& walk, const NormForward& norm, auto&& load) {
-  Columns<Real> scales(walk, norm.affine.scale, 1), biases(walk, norm.affine.bias);
-  const Real offset = norm.affine.scale ? norm.affine.scale_offset : 0, epsilon = norm.epsilon;
+  Scales<Real> scales(walk, norm.affine);
+  Columns<Real> biases(walk, norm.affine.bias);
   Derived<Real> unrounded;
 
   while (walk.next_row()) {
-    Moments<Real> moments;
-    const auto of_tile = [&](Tile tile) {
-      return tile_moments(load(tile), tile.size, norm.centered);
-    };
-    if (!walk.reduce(moments, of_tile)) continue;
-    const Real mean = moments.mean, rstd = moments.rstd(epsilon);
-    walk.write_number(norm.stats.mean, mean);
-    walk.write_number(norm.stats.correction, moments.correction);
-    walk.write_number(norm.stats.rstd, rstd);
-    walk.write_number(norm.variance, moments.variance());
-
-    const Standardizer<Real> standardize(mean, moments.correction, rstd);
+    const auto measured = measure<Real>(walk, norm, load);
+    if (!measured) continue;
+    const Standardizer<Real> standardize = *measured;
     // Hands `consume` the function from a place to y.
     const auto with_y = [&](Tile tile, auto consume) {
-      const Real *x = load(tile), *scale = scales(tile), *bias = biases(tile);
+      const Real *x = load(tile), *bias = biases(tile);
+      const auto scale = scales(tile);
       Activations<Math<Real>>::with(norm.affine.activation, [&](auto function) {
-        consume([=](auto at) {
-          return function.value(standardize(at(x)) * (at(scale) + offset) + at(bias));
-        });
+        consume([=](auto at) { return function.value(standardize(at(x)) * scale(at) + at(bias)); });
       });
     };
     if (norm.y) {

@@ -215,6 +215,12 @@ struct Values {
     return sums;
   }
 
+  JAXNORM_DEVICE Values times(const Values& factors) const {
+    Values products;
+    unrolled<kSize>([&](int i) { products[i] = element[i] * factors[i]; });
+    return products;
+  }
+
   // Sets the elements whose bit is not in `kept`.
   JAXNORM_DEVICE void mask(uint32_t kept, Real filler) {
     kept = opaque(kept);

@@ -26,7 +26,7 @@ struct AddNormBackwardOp : NormGradient<Variant> {
     using Fragment = typename Rows::Fragment;
     const auto [scale, bias, x_bias, gate] = ColumnParameter::all_of(*this);
     BranchGradient<kParts, kBranchX, NormBackward::kSums, Rows> branch(rows, add, x_bias, gate);
-    this->pull_back(rows, scale, bias, this->stored_dy(rows), [&](Fragment& d) {
+    this->pull_back(rows, scale, bias, [&](Fragment& d) {
       if (add.dtotal) {
         const Fragment dtotal = rows.read(kDtotal);
         unrolled<Fragment::kSize>([&](int i) { d[i] += dtotal[i]; });

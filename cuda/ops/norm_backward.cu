@@ -22,8 +22,7 @@ struct NormBackwardOp : NormGradient<Variant> {
   template <WalkingRows Rows>
   JAXNORM_DEVICE void operator()(Rows& rows) const {
     const auto [scale, bias] = ColumnParameter::all_of(*this);
-    this->pull_back(rows, scale, bias, this->stored_dy(rows),
-                    [&](const auto& dx) { rows.write(this->norm.dx, dx); });
+    this->pull_back(rows, scale, bias, [&](const auto& dx) { rows.write(this->norm.dx, dx); });
   }
 };
 

@@ -42,7 +42,7 @@ struct Quantize {
   using Stage = Quantizer<1, Rows>;
 };
 
-template <typename Variant, typename Epilogue>
+template <typename Variant, typename Epilogue = StoreY>
 struct Normalizer {
   using Types = typename Variant::Types;
   using Real = typename Types::Real;
@@ -56,10 +56,11 @@ struct Normalizer {
   explicit Normalizer(const NormForward& norm)
       : norm(norm), epsilon(norm.epsilon), scale_offset(norm.affine.scale_offset) {}
 
-  // `load()` gives the current row, with zeros outside it.
-  template <BasicRows Rows, typename Load>
-  JAXNORM_DEVICE void normalize(Rows& rows, ColumnParameter scales, ColumnParameter biases,
-                                Load load) const {
+  // Loads the parameters, and gives the function `(x, take)` for each row. That calls `take(y)`,
+  // unless the row is to be skipped. `x` has zeros outside the row. Its moments are the operation's
+  // summary kSummary.
+  template <int kSummary = 0, BasicRows Rows>
+  JAXNORM_DEVICE auto for_rows(Rows& rows, ColumnParameter scales, ColumnParameter biases) const {
     using Fragment = typename Rows::Fragment;
     const bool centered = Variant::centered(norm.centered);
     const auto bias = columns_if<Variant::kHasBias>(rows, biases);
@@ -67,13 +68,11 @@ struct Normalizer {
     const Count<Real> count = rows.cluster_count();
     const RowWriter<Rows, Real, 4> stats(rows, {norm.stats.mean.data, norm.stats.correction.data,
                                                 norm.stats.rstd.data, norm.variance.data});
-    const typename Epilogue::template Stage<Rows> epilogue(rows, norm);
 
-    while (rows.next_row()) {
-      Fragment x = load();
+    return [=, this, &rows](Fragment x, auto take) {
       Moments<Real> moments;
-      if (!rows.reduce(moments, [&] { return fragment_moments(rows, x, centered, count); }))
-        continue;
+      const auto measure = [&] { return fragment_moments(rows, x, centered, count); };
+      if (!rows.template reduce<kSummary>(moments, measure)) return;
       // x * rstd - mean * rstd is one fma, and is accurate while the mean is below the standard
       // deviation. A larger mean is subtracted first.
       Real variance = moments.shrunk_variance, rstd = rsqrt(variance + epsilon), slope = rstd;
@@ -89,7 +88,7 @@ struct Normalizer {
         shift = -moments.correction * rstd;
       }
       stats.write(rows, {moments.mean, moments.correction, rstd, variance});
-      if (Variant::kGeneral && !Epilogue::is_wanted(norm)) continue;
+      if (Variant::kGeneral && !Epilogue::is_wanted(norm)) return;
 
       Fragment y;
       unrolled<Fragment::kSize>([&](int i) {
@@ -102,8 +101,17 @@ struct Normalizer {
           unrolled<Fragment::kSize>([&](int i) { y[i] = function.value(y[i]); });
         });
       }
-      epilogue(rows, y);
-    }
+      take(y);
+    };
+  }
+
+  // The whole walk, from `load()` to the epilogue.
+  template <BasicRows Rows, typename Load>
+  JAXNORM_DEVICE void normalize(Rows& rows, ColumnParameter scales, ColumnParameter biases,
+                                Load load) const {
+    const auto normalize_row = for_rows(rows, scales, biases);
+    const typename Epilogue::template Stage<Rows> epilogue(rows, norm);
+    while (rows.next_row()) normalize_row(load(), [&](auto& y) { epilogue(rows, y); });
   }
 };
 

@@ -36,4 +36,11 @@ void with_norm_variant(const Norm& norm, std::initializer_list<Buffer> arrays, b
       [&]<typename Types>(Types) { body(NormVariant<Types, NormKind::kGeneral>{}); });
 }
 
+// For the operations of common/rms_fusions.h, whose norms have no options.
+template <typename Body>
+void with_rms_variant(std::initializer_list<Buffer> arrays, Body body) {
+  const auto with = [&]<typename Types>(Types) { body(NormVariant<Types, NormKind::kRms>{}); };
+  with_types(arrays, true, with, with);
+}
+
 }  // namespace jaxnorm::gpu

@@ -2,7 +2,9 @@
 #pragma once
 
 #include "common/column_norm.h"
+#include "common/gate.h"
 #include "common/norm.h"
+#include "common/rms_fusions.h"
 #include "common/row_workspace.h"
 #include "common/softmax.h"
 #include "cuda/core/device.h"
@@ -20,6 +22,14 @@ void run(const NormForward& norm, Workspace workspace, Stream stream);
 void run(const NormBackward& norm, Workspace workspace, Stream stream);
 void run(const AddNormForward& fused, Workspace workspace, Stream stream);
 void run(const AddNormBackward& fused, Workspace workspace, Stream stream);
+void run(const GatedNormForward& fused, Workspace workspace, Stream stream);
+void run(const GatedNormBackward& fused, Workspace workspace, Stream stream);
+void run(const RotatedNormForward& fused, Workspace workspace, Stream stream);
+void run(const RotatedNormBackward& fused, Workspace workspace, Stream stream);
+void run(const SandwichForward& fused, Workspace workspace, Stream stream);
+void run(const SandwichBackward& fused, Workspace workspace, Stream stream);
+void run(const GateForward& forward, Workspace workspace, Stream stream);
+void run(const GateBackward& backward, Workspace workspace, Stream stream);
 void run(const DropoutForward& add, Workspace workspace, Stream stream);
 void run(const DropoutBackward& add, Workspace workspace, Stream stream);
 void run(const SoftmaxForward& softmax, Workspace workspace, Stream stream);

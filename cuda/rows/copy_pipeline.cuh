@@ -9,7 +9,7 @@ namespace jaxnorm::gpu {
 
 // Each thread copies its own packs to shared memory and reads back only those, so this needs
 // no barrier. A warp's vectors are interleaved, which avoids bank conflicts.
-template <typename Types, typename Columns, int kInputs>
+template <typename Types, typename Columns, int kInputs, bool kPitched>
 class CopyPipeline {
   using Fragment = typename Columns::Fragment;
   static constexpr int kPacks = Fragment::kSize / kPackSize;
@@ -67,6 +67,7 @@ class CopyPipeline {
                                  bool exists) const {
     const Buffer& buffer = inputs_.buffer[input];
     if (!inputs_.has<Types>(input)) return;
+    if (kPitched) offset = buffer.pitched(offset, tile.first_column());
     Types::with_size(buffer.dtype, [&]<typename T>(T) {
       constexpr int kVectors = Pack<T>::kVectors;
       unrolled<kPacks>([&](int p) {
@@ -110,8 +111,9 @@ class CopyPipeline {
       const Buffer& buffer = inputs_.buffer[input];
       if (!buffer) continue;
       const int vectors = size_of(buffer.dtype) / 2;  // Also an element's size in 16-bit units.
-      const int64_t start = offset + p * Columns::kPackStride;
+      int64_t start = offset + p * Columns::kPackStride;
       const bool whole = inputs_.vectorized && start + kPackSize <= inputs_.elements;
+      if (kPitched) start = buffer.pitched(offset, tile.first_column()) + p * Columns::kPackStride;
 #pragma unroll 1
       for (int v = 0; v < vectors; ++v) {
         const uint16_t* source = buffer.as<uint16_t>() + start * vectors + v * kPackSize;

@@ -92,7 +92,7 @@ class DirectRows {
 
   JAXNORM_DEVICE Count<Real> cluster_count() const { return plan_.count; }
 
-  template <typename Summary, typename OfCluster>
+  template <int kIndex = 0, typename Summary, typename OfCluster>
   JAXNORM_DEVICE bool reduce(Summary& summary, OfCluster of_cluster) {
     summary = of_cluster();
     return true;

@@ -79,7 +79,8 @@ concept WalkingRows =
       rows.store_sum(0, values);
     };
 
-// Only pipelined kernels know a thread's place in the dropout mask, and write bytes.
+// Only pipelined kernels know a thread's place in the dropout mask, write bytes, and can move
+// values along a row.
 template <typename Rows>
 concept FullRows = WalkingRows<Rows> && requires(Rows rows, Buffer result,
                                                  uint32_t (&words)[Rows::Fragment::kSize / 4]) {

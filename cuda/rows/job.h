@@ -15,6 +15,14 @@ enum class RowOp {
   kNormBackward,
   kAddNormForward,
   kAddNormBackward,
+  kGatedNormForward,
+  kGatedNormBackward,
+  kRotatedNormForward,
+  kRotatedNormBackward,
+  kSandwichForward,
+  kSandwichBackward,
+  kGateForward,
+  kGateBackward,
   kDropoutForward,
   kDropoutBackward,
   kSoftmaxForward,
@@ -65,8 +73,12 @@ struct RowJob {
   Dtype arithmetic() const { return arithmetic_type(dtype); }
   bool has_sums() const { return std::ranges::any_of(sums, &Buffer::data); }
   bool is_ragged() const { return layout.width % kPackSize != 0; }
+  bool is_pitched() const {
+    return std::ranges::any_of(inputs, [](const Buffer& input) { return input.pitch != 1; });
+  }
+  // Whether all arrays can move in the same vectors. Ragged rows drift apart under two pitches.
   bool is_aligned() const {
-    return std::ranges::all_of(inputs, &Buffer::is_aligned) &&
+    return !(is_pitched() && is_ragged()) && std::ranges::all_of(inputs, &Buffer::is_aligned) &&
            std::ranges::all_of(results, &Buffer::is_aligned);
   }
 };

@@ -167,7 +167,8 @@ struct Launcher {
     }
     const RowSchedule schedule =
         schedule_for(tuning_for(job, device), parts_that_fit(layout, job.sums, workspace));
-    if (!job.last_read) plan.l2_prefetch = plan_l2_prefetch(plan.inputs, schedule);
+    if (!job.last_read && !job.is_pitched())
+      plan.l2_prefetch = plan_l2_prefetch(plan.inputs, schedule);
     const PartialSums sums = place_sums(layout.groups, layout.width, job.sums, schedule.parts,
                                         workspace, plan.partial_sums);
     launch_with(kernel, shape, bytes_of(plan), op);

@@ -157,10 +157,40 @@ class PipelinedRows {
     return false;
   }
 
+  // Gives each element the value that the team holds in the column `source(its own column)`, which
+  // must be the same column for one outside the row. `keeps_packs` promises that the row is not
+  // ragged, and that `source` moves packs whole. The whole team calls it.
+  template <typename Source>
+  JAXNORM_DEVICE Fragment permuted(Fragment values, bool keeps_packs, Source source) const {
+    static_assert(Op::kTraits.permutes && !kQuad);
+    // Not `lead()`, which changes in a team that has run out of rows.
+    const int first = first_column(), lead = Runs<kPacks, kRunLanes>::first_column(rank()) - first;
+    Real* const row =
+        reinterpret_cast<Real*>(shared_ + plan_.tiling.staging_offset / sizeof(uint4)) +
+        team_in_block() * plan_.tiling.tile_width() + lead;
+    const auto sync_team = [&] { plan_.tiling.team > kWarpSize ? sync_block() : sync_warp(); };
+    sync_team();  // The previous row has been read.
+    unrolled<kPacks>([&](int p) {
+      *reinterpret_cast<Pack<Real>*>(row + first + p * kPackStride) =
+          Pack<Real>::from(values.pack(p));
+    });
+    sync_team();
+    if (keeps_packs) {
+      unrolled<kPacks>([&](int p) {
+        Pack<Real>::load(row + source(first + p * kPackStride)).widen_to(values.pack(p));
+      });
+    } else {
+      unrolled<Fragment::kSize>(
+          [&](int i) { values[i] = row[source(first + Columns::distance(i))]; });
+    }
+    return values;
+  }
+
   // The whole warp calls it.
   JAXNORM_DEVICE void write(const Buffer& result, const Fragment& values) const {
     Types::with(result.dtype, [&]<typename T>(T) {
-      T* const target = result.as<T>() + offset_;
+      T* const target = result.as<T>() +
+                        (Op::kTraits.pitched ? result.pitched(offset_, first_column()) : offset_);
       if constexpr (kQuad) {
         if (__builtin_expect(plan_.has_runs && !any_lane(!has_row()), true))
           return staged_store_.store(tile_, target, values);
@@ -277,7 +307,7 @@ class PipelinedRows {
   uint4* shared_;
   Team<Real> team_;
   ClusterAllReduce cluster_;
-  CopyPipeline<Types, Columns, Op::kInputs> pipeline_;
+  CopyPipeline<Types, Columns, Op::kInputs, Op::kTraits.pitched> pipeline_;
   uint32_t group_;
   int64_t row_;
   Columns tile_;

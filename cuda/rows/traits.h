@@ -51,6 +51,8 @@ struct RowTraits {
   bool masks_overhang = false;
   bool spills = false;  // Whether it keeps many registers in L1, which a cluster's wait must spare.
   int resident_threads = kMaxBlockThreads;  // The launch bound, which caps the registers.
+  bool pitched = false;   // Whether its arrays may have a pitch, which only pipelined kernels know.
+  bool permutes = false;  // Whether it calls `rows.permuted`, which needs a row in one tile.
 
   constexpr bool has(RowKernelId kernel) const {
     using enum RowKernel;

@@ -147,7 +147,8 @@ PipelinedTiling plan_pipelined(const RowJob& job, const RowTraits& traits, const
 
   tiling.alignment = alignment_for(work.width, tiling);
   tiling.block_threads = block_threads_for(tiling.team, tuning, warp);
-  const int staging_bytes = tiling.is_quad() ? tiling.packs * kPackSize * sizeof(uint16_t) : 0;
+  const int staged_size = traits.permutes ? size_of(job.arithmetic()) : tiling.is_quad() ? 2 : 0;
+  const int staging_bytes = tiling.packs * kPackSize * staged_size;
   while (tiling.block_threads * (thread_bytes(work, tiling.packs) + staging_bytes) > shared_bytes) {
     tiling.block_threads /= 2;  // Only a block of several teams can be too large.
   }

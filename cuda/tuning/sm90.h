@@ -76,6 +76,17 @@ inline constexpr TunedRows kRows[] = {
   {{.op = kAddNormBackward},  // dropout_add_layer_norm:1024 float32: 109 -> 109
    kSumming},
 
+  // Not yet timed. Each of these has the tuning of the operation that is most like it.
+  {{.op = kGatedNormForward}, kLight},
+  {{.op = kGatedNormBackward}, kSumming},
+  {{.op = kRotatedNormForward}, kTwoParameters},
+  {{.op = kRotatedNormBackward}, kSumming},
+  {{.op = kSandwichForward}, kTwoParameters},
+  {{.op = kSandwichBackward}, kSumming},
+  {{.op = kGateForward}, {.l2_prefetch = false, .plain_walk = 16, .uneven_walk = 16}},
+  {{.op = kGateBackward, .without = kColumnSums},
+   {.l2_prefetch = false, .plain_walk = 16, .uneven_walk = 16}},
+
   // Setting up the mask makes a team slower to start, so it takes more rows.
   {{.op = kDropoutForward, .with = kActivation},  // bias_gelu_dropout:4096: 80 -> 85
    {.l2_prefetch = false, .plain_walk = 16, .uneven_walk = 16}},

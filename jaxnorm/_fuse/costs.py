@@ -14,6 +14,7 @@ from .site import Site
 _ROW_NORMS = ("layer_norm", "rms_norm", "add_layer_norm", "add_rms_norm")
 _CHANNEL_NORMS = ("group_norm", "batch_norm")
 _SOFTMAXES = ("softmax", "log_softmax")
+_NOT_TIMED_ON_GPU = ("gated_activation", "gated_rms_norm", "rms_norm_rope", "sandwich_rms_norm")
 
 _NARROWEST_ROW = 8  # A thread, or a vector, works on eight values at least.
 _NARROWEST_MASKED_ROW = 16
@@ -50,6 +51,8 @@ def before_tracing(site: Site, platform: str) -> Loss | None:
 
 def _on_gpu(site: Site) -> Loss | None:
     op, width, size = site.op, site.width, site.x.size
+    if op in _NOT_TIMED_ON_GPU or site.skip:
+        return Loss("its kernel has not been timed against XLA on a GPU")
     is_long_softmax = op in _SOFTMAXES and width > _GPU_LONG_SOFTMAX
     small = _GPU_SMALL_CHANNEL_CALL if op in _CHANNEL_NORMS else _GPU_SMALL_CALL
     if size <= small and not is_long_softmax:

@@ -69,6 +69,16 @@ def encloses(root: Node, node: Node) -> bool:
     return True
 
 
+def reaches(source: Node, target: Node) -> bool:
+    """Whether `target` depends on `source`."""
+    stack, seen = [source], {source}
+    while stack and target not in seen:
+        found = {user for user in stack.pop().users if user.index <= target.index} - seen
+        stack += found
+        seen |= found
+    return target in seen
+
+
 def interior(results: Collection[Node], operands: Collection[Node]) -> list[Node]:
     """The results, and what is dead once they are computed from the operands. In program order."""
     inside: set[Node] = set()

@@ -44,7 +44,7 @@ def plan_of(body: compat.Jaxpr, options: Options) -> Plan:
 def _search(nodes: list[Node], options: Options) -> Search:
     search = Search(options)
     anchors = [n for n in nodes if n.dtype in FLOATS and n.const is None and not n.source]
-    anchors += [node for node in nodes if node.op == "jaxnorm" and node.aval is None]
+    anchors += [node for node in nodes if node.aval is None]  # With several results.
     anchors.sort(key=lambda node: node.index)
     for rule, ops in RULES:
         for node in anchors:

@@ -10,8 +10,8 @@ from jax import Array
 from jax.custom_derivatives import SymbolicZero
 
 from ..primitives import record
+from ..primitives.mapping import mapped_in_front
 from . import compat, costs
-from .mapping import mapped_in_front
 from .node import MARKERS, Node, interior
 from .site import Options, Reader, Site, conformed
 
@@ -86,6 +86,7 @@ def replacement_for(site: Site, options: Options) -> Replacement | str:
     operands = [*dict.fromkeys(site.operands)]
     outputs = [*site.results, *site.extras]
     written = interior(outputs, operands)
+    outputs += [site.skip] if site.skip else []
     try:
         jaxpr = _trace(site, operands, outputs, written, options.implementation)
     except Exception as error:  # JAX's errors about shardings have no public base class.

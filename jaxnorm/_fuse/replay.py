@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from . import compat
 from .node import Node
 from .plan import Plan, plan_of
-from .replacement import noted
+from .replacement import Replacement, noted
 from .schedule import Schedule, Step, inputs_of
 from .site import Options
 
@@ -50,6 +50,8 @@ def _replay(plan: Plan, *arguments: Any) -> list[Any]:
                     value = noted(value, site, reason)
                 values[node] = value
                 computed.add(node)
+            elif isinstance(step, Replacement) and node is step.site.skip:
+                values[node] = value
         for node in inputs_of(step):  # Outside `jit`, this frees the array.
             if last_use[node] is step:
                 values.pop(node, None)

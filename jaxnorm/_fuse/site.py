@@ -67,6 +67,8 @@ class Site:
     results: list[Node]  # The main one first.
     # Values that the kernel has anyway, such as a mean. Any of them may be left as it is written.
     extras: list[Node] = dataclasses.field(default_factory=list)
+    # An operand that `build` also gives back. Later code reads that, and so passes its cotangent.
+    skip: Node | None = None
     build: Callable[[Reader], Mapping[Node, Array]]  # Types and shapes are conformed afterwards.
     draws_mask: bool = False
     has_collective: bool = False
@@ -90,6 +92,17 @@ class Dropout(NamedTuple):
         return {"rate": self.rate, "key": key.ravel() if self.is_raw else key}
 
 
+class RmsNorm(NamedTuple):
+    """An RMS norm of the last axis, with at most a scale. A neighbour can take it in."""
+
+    result: Node
+    x: View
+    like: Node  # It has the shape.
+    epsilon: float
+    parameters: list[Node]  # All that `scale` reads.
+    scale: Callable[[Reader], tuple[Array | None, float]]  # With its offset.
+
+
 class Search:
     """What the rules have found in one graph so far."""
 
@@ -98,6 +111,8 @@ class Search:
         self.sites: dict[Node, Site] = {}  # By each node that they compute.
         self.taken: set[Node] = set()  # Those nodes, and the neighbours on the way to them.
         self.dropouts: dict[Node, Dropout] = {}  # By result, until a neighbour takes them.
+        self.rms_norms: dict[Node, RmsNorm] = {}  # By result.
+        self.rms_norms_of: dict[Node, RmsNorm] = {}  # The same, by input.
         self.losses: dict[Node, Site] = {}  # By logits.
         self.known = KnownArrays()
         self.masks: dict[Hashable, tuple[bool, bool]] = {}  # What softmax found out about those.
@@ -111,3 +126,8 @@ class Search:
     def is_free(self, v: View, root: Node) -> bool:
         """Whether the site that ends in `root` may compute `v` itself, and never write it."""
         return v.node not in self.taken and not v.is_named and encloses(root, v.node)
+
+    def rms_norm_in(self, v: View, root: Node) -> RmsNorm | None:
+        """The norm whose result is `v`, if the site that ends in `root` may compute that itself."""
+        found = self.rms_norms.get(v.node)
+        return found if found and v.is_full and not v.is_named and encloses(root, v.node) else None

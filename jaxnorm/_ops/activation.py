@@ -29,14 +29,28 @@ def _gelu_exact(z: Array) -> Array:
     return z * (lax.erfc(jnp.clip(z, -40, 40) * -math.sqrt(0.5)) / 2)
 
 
+def squared_relu(z: Array) -> Array:
+    return jnp.square(_relu(z))
+
+
 # As in common/activation.h. Exports hold these numbers, so they never change.
-ACTIVATION_NUMBERS = {None: 0, "relu": 1, "silu": 2, "gelu": 3, "gelu_exact": 4}
+ACTIVATION_NUMBERS = {
+    None: 0,
+    "relu": 1,
+    "silu": 2,
+    "gelu": 3,
+    "gelu_exact": 4,
+    "sigmoid": 5,
+    "squared_relu": 6,
+}
 ACTIVATIONS: dict[str | None, Callable[[Array], Array]] = {
     None: lambda z: z,
     "relu": _relu,
     "silu": _silu,
     "gelu": _gelu,
     "gelu_exact": _gelu_exact,
+    "sigmoid": lax.logistic,
+    "squared_relu": squared_relu,
 }
 
 
@@ -45,7 +59,12 @@ def pull_back(activation: str | None, z: Array, cotangent: Array) -> Array:
 
 
 _GELUS = {True: "gelu", False: "gelu_exact"}
-_STOCK = ((jax.nn.relu, "relu"), (jax.nn.silu, "silu"), (jax.nn.gelu, "gelu"))
+_STOCK = (
+    (jax.nn.relu, "relu"),
+    (jax.nn.silu, "silu"),
+    (jax.nn.gelu, "gelu"),
+    (jax.nn.sigmoid, "sigmoid"),
+)
 
 
 def name_of(function: Callable[..., Any]) -> str | None:
@@ -53,7 +72,7 @@ def name_of(function: Callable[..., Any]) -> str | None:
 
     Identity is not enough, because copying a layer copies its jitted activation.
     """
-    for stock, name in _STOCK:
+    for stock, name in (*_STOCK, (squared_relu, "squared_relu")):
         if function is stock:
             return name
     if type(function) is partial and not function.args:

@@ -191,6 +191,12 @@ def is_computed_like(dtype: np.dtype, x: Array) -> bool:
     return dtype in FLOATS and arithmetic_type(dtype) == arithmetic_type(x.dtype)
 
 
+def written_type(dtype: DTypeLike | None, x: Array) -> np.dtype:
+    """What a kernel that works on `x` writes, for a result of the type `dtype` or else x's."""
+    wanted = jnp.dtype(dtype or x.dtype)
+    return wanted if is_computed_like(wanted, x) else arithmetic_type(x.dtype)
+
+
 def readable(array: Array, x: Array) -> Array:
     """`array`, in a type that a kernel which works on `x` can read."""
     dtype = array.dtype if is_computed_like(array.dtype, x) else arithmetic_type(x.dtype)
@@ -212,6 +218,14 @@ def negative_axes(name: str, axes: tuple[int, ...], shape: tuple[int, ...]) -> t
 def broadcasts_to(shape: tuple[int, ...], target: tuple[int, ...]) -> bool:
     pairs = zip(reversed(shape), reversed(target), strict=False)
     return len(shape) <= len(target) and all(size in (1, full) for size, full in pairs)
+
+
+def rows_of(name: str, value: ArrayLike) -> Array:
+    """Floats with a last axis to normalise."""
+    array = floats(name, value)
+    if not array.ndim:
+        raise ValueError(f"{name} must have at least one axis, but is a scalar")
+    return array
 
 
 def like_x(name: str, value: ArrayLike, x: Array) -> Array:

@@ -13,6 +13,7 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from .. import dropout
+from .._ops.activation import squared_relu
 from .._ops.arguments import FLOATS, Activation
 from .._ops.channel_norm.replicas import replicas_of
 from ..primitives.compat import weakly_typed
@@ -26,6 +27,8 @@ _ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "silu": jax.nn.silu,
     "gelu": jax.nn.gelu,
     "gelu_exact": partial(jax.nn.gelu, approximate=False),
+    "sigmoid": jax.nn.sigmoid,
+    "squared_relu": squared_relu,
 }
 
 

@@ -93,35 +93,43 @@ Residuals = Callable[[Call, Arrays, Collection[str]], Iterable[str]]
 
 
 class Operation:
-    def __init__(self, forward: Kernel, backward: Kernel, residuals: Residuals) -> None:
-        self._forward, self._residuals = forward, residuals
+    """`differentiated(call, operands)` is the call whose tangent stands for this one's."""
+
+    def __init__(
+        self,
+        forward: Kernel,
+        backward: Kernel,
+        residuals: Residuals,
+        differentiated: Callable[[Call, Arrays], Call] = lambda call, operands: call,
+    ) -> None:
+        self.forward, self._residuals, self._differentiated = forward, residuals, differentiated
         self._differentiable = jax.custom_jvp(self._value, nondiff_argnums=(0,))
         self._differentiable.defjvp(self._jvp, symbolic_zeros=True)
         self.tangent = Tangent(backward)
 
     def __call__(self, call: Call, **operands: Array | None) -> Arrays:
         present = {name: array for name, array in operands.items() if array is not None}
-        names = in_order(self._forward.roles, present)
+        names = in_order(self.forward.roles, present)
         # Outside the custom rule, so that JAX's own transposes sum gradients over the mesh.
         aligned = align({name: present[name] for name in names})
         return self._differentiable(call.replace(operands=names), aligned)
 
     def _value(self, call: Call, operands: Arrays) -> Arrays:
-        return self._forward(call, operands)
+        return self.forward(call, operands)
 
     def _jvp(self, call: Call, primals: tuple[Arrays], tangents: tuple[Mapping[str, Any]]) -> Any:
         (operands,), given = primals, without_zeros(tangents[0])
         first, wanted = operands[call.operands[0]], [slot.name for slot in call.results]
-        saved = [
-            *self._residuals(call, operands, [name for name in operands if f"d{name}" in given])
-        ]
+        linear = self._differentiated(call, operands)
+        varying = [name for name in operands if f"d{name}" in given]
+        saved = [*self._residuals(linear, operands, varying)]
         statistics = (
             Slot(name, arithmetic_type(first.dtype), call.axes)
             for name in saved
             if name not in (*operands, *wanted)
         )
-        arrays = operands | self._forward(
+        arrays = operands | self.forward(
             call.replace(results=(*call.results, *statistics)), operands
         )
-        pushed = self.tangent(call, first, {name: arrays[name] for name in saved}, given)
+        pushed = self.tangent(linear, first, {name: arrays[name] for name in saved}, given)
         return {name: arrays[name] for name in wanted}, pushed

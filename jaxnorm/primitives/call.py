@@ -24,6 +24,7 @@ Launch = Callable[["Call", Arrays], Arrays]  # Runs a kernel on named operands.
 class Role(enum.Enum):
     FULL = enum.auto()  # The call's shape.
     ROW = enum.auto()  # One value for each row: the normalised axes have size 1.
+    HALF = enum.auto()  # Size 1 on the axis -2, along which a packed array has its two halves.
     PARAM = enum.auto()  # An operand that broadcasts, or a result summed over its reduced axes.
 
 
@@ -97,6 +98,7 @@ class Signature:
     # calls `launch` on this device's part, and joins the results with `rows`' collectives. Without
     # it, such rows take the definition.
     across_shards: Callable[..., Arrays] | None = None
+    whole_axes: tuple[int, ...] = ()  # Gathered if they are split: values move along them.
     overwrites: str | None = None  # A result that may take the first operand's buffer.
     # From a call and its first operand's type: why XLA is faster on NVIDIA's GPUs, if it is.
     why_xla_wins: Callable[[Call, Any], str] = lambda call, first: ""

@@ -160,7 +160,7 @@ def _register_batching(primitive: Primitive, roles: Mapping[str, Role]) -> None:
         # result is reduced over the new axis, so each example still gets its own gradient.
         batched = [
             lax.expand_dims(operand, [0])
-            if dim is None and roles[name] not in (Role.FULL, Role.ROW)
+            if dim is None and roles[name] is Role.PARAM
             else compat.mapped_axis_in_front(operand, dim, axis)
             for name, operand, dim in zip(call.operands, operands, dims, strict=True)
         ]

@@ -75,6 +75,7 @@ CHOICES = {
     "qk_norm": (rms, shaped(2**16, 128), "without a gradient", ""),
     "mlp": (mlp, shaped(4096, 1024), "without a gradient", ""),
     "swiglu": (swiglu, shaped(4096, 1024), "what follows", "what follows"),
+    "packed_gate": (jax.nn.glu, shaped(4096, 1024), "not been timed", "not been timed"),
     "transpose": (
         lambda x: jax.nn.softmax(x, (0, 2)),
         shaped(64, 512, 64),
@@ -105,9 +106,9 @@ def test_a_gpu_keeps_the_faster_code(name):
     fn, x, *reasons = CHOICES[name]
     fused = jaxnorm.fuse(fn)
     for program, reason in zip((fused, lambda x: jax.vjp(fused, x)), reasons, strict=True):
-        (row,) = (row for row in jaxnorm.explain(program, x) if row.op != "moments")
-        assert (row.implementation == "xla") == bool(reason)
-        assert reason in row.reason
+        rows = [row for row in jaxnorm.explain(program, x) if row.op != "moments"]
+        assert {row.implementation == "xla" for row in rows} == {bool(reason)}
+        assert reason in rows[-1].reason
     assert "xla" not in [row.implementation for row in jaxnorm.explain(native(fn), x)]
 
 

@@ -13,7 +13,7 @@ whole_models = pytest.importorskip("benchmarks.whole_models", exc_type=ImportErr
 KEY = jax.random.key(0)
 ADD_LAYER_NORM = "add_layer_norm: x_bias, {}residual, scale, bias"
 GELU, LOSS = "bias_act_dropout: bias, gelu", "cross_entropy"
-RMS_NORMS = {"rms_norm: scale", "add_rms_norm: residual, scale"}
+DECODER = {"rms_norm: scale", "rms_norm_rope: scale", "softmax: causal", LOSS}
 SITES = {
     "gpt2": {
         "add_layer_norm: dropout, residual, scale, bias",
@@ -22,8 +22,8 @@ SITES = {
         GELU,
         LOSS,
     },
-    "qwen3": {*RMS_NORMS, "softmax: causal", LOSS},
-    "gemma3": {*RMS_NORMS, "softmax: causal", LOSS},
+    "qwen3": {*DECODER, "add_rms_norm: residual, scale", "gated_activation: silu"},
+    "gemma3": {*DECODER, "sandwich_rms_norm: x_scale, residual, scale", "gated_activation: gelu"},
     "dit": {ADD_LAYER_NORM.format(""), ADD_LAYER_NORM.format("gate, "), "softmax", GELU},
     "vit": {ADD_LAYER_NORM.format(""), "softmax", GELU, LOSS},
     "resnet50": {
@@ -31,7 +31,12 @@ SITES = {
         *(f"batch_norm: scale, bias{s}" for s in ("", ", relu", ", shortcut, relu")),
     },
     "unet": {"group_norm: scale, bias, silu"},
-    "pairformer": {"layer_norm: scale, bias", "add_layer_norm: residual, scale, bias"},
+    "pairformer": {
+        "layer_norm: scale, bias",
+        "add_layer_norm: residual, scale, bias",
+        "gated_activation: sigmoid",
+        "gated_activation: packed, silu",
+    },
 }
 
 

@@ -163,7 +163,11 @@ NEAR_MISSES = {
         (X,),
         [],
     ),
-    "quick_gelu": (lambda x: (y := ln(x)) * jax.nn.sigmoid(1.702 * y), (X,), "layer_norm"),
+    "quick_gelu": (
+        lambda x: (y := ln(x)) * jax.nn.sigmoid(1.702 * y),
+        (X,),
+        ["layer_norm", "gated_activation: sigmoid"],
+    ),
     "maximum": (lambda x, w: jnp.maximum(ln(x) * w, 0), (X, 0 * W), "layer_norm: scale"),
     "shared_input": (lambda x: (jax.nn.silu(y := ln(x)), y), (X,), "layer_norm"),
 }

@@ -47,8 +47,8 @@ class Writer:
         return self.pick((2,), (2,), (2,), (1,), (0,), (0, 1), (1, 2), (0, 2))
 
 
-def norm(writer):
-    axes, kind = writer.axes(), writer.pick("rms", "one_pass", "two_passes")
+def norm(writer, axes=None, kind=None):
+    axes, kind = axes or writer.axes(), kind or writer.pick("rms", "one_pass", "two_passes")
     squares = writer.reduction(axes, True)
     means = [writer.reduction(axes, True) for _ in range(0 if kind == "rms" else 2)]
     square = writer.slip(writer.pick(jnp.square, lambda x: x * x, lambda x: x**2.0), jnp.abs)
@@ -127,12 +127,71 @@ def loss(writer):
     return fn
 
 
-def program(writer):
-    core, g, b = (
-        writer.pick(norm, norm, softmax, loss)(writer),
-        writer.parameter(),
-        writer.parameter(),
+def gate(writer):
+    act = writer.pick(jax.nn.silu, jax.nn.gelu, jax.nn.sigmoid, lambda x: jax.nn.relu(x) ** 2)
+    join, order = writer.slip(jnp.multiply, jnp.add, jnp.subtract), writer.pick(1, -1)
+    halves = writer.slip(
+        writer.pick(lambda x: jnp.split(x, 2, 2), lambda x: (x[..., :SIZE], x[..., SIZE:])),
+        lambda x: (x[..., ::2], x[..., 1::2]),
+        lambda x: (x[..., 1:5], x[..., SIZE:]),
+        lambda x: jnp.unstack(x.reshape(2, SIZE, SIZE, SIZE)),
+        lambda x: jnp.unstack(x.reshape(SIZE, SIZE, SIZE, 2), axis=-1),
     )
+    bias = writer.pick(lambda w: 0, lambda w: w[:8], lambda w: w[:32].reshape(SIZE, 1, 8))
+    rms, place = norm(writer, (2,), "rms"), writer.pick("before", "after", None)
+    is_shared = writer.slip(False, True)
+
+    def fn(x, w, *rest):
+        a, up = halves(jnp.concatenate([x, jnp.cos(x)], 2) + bias(w))[::order]
+        activated = act(a)
+        y = join(activated, rms(up, w, *rest)[0] if place == "before" else up)
+        return rms(y, w, *rest) if place == "after" else (y, activated if is_shared else w)
+
+    return fn
+
+
+def rotation(writer):
+    rms, cos, sin = norm(writer, (2,), "rms"), writer.parameter(), writer.parameter()
+    axis, shift = writer.slip(2, 0, 1), writer.slip(2, 1, 3)
+    partner = writer.pick(
+        lambda z: jnp.roll(z, shift, axis),
+        lambda z: jnp.concatenate([-(cut := jnp.split(z, [shift], axis))[1], cut[0]], axis),
+        lambda z: jnp.flip(z.reshape(SIZE, SIZE, 2, 2), axis + 1).reshape(z.shape),
+        lambda z: jnp.stack([-z[..., 1::2], z[..., ::2]], axis + 1).reshape(z.shape),
+    )
+    join = writer.slip(writer.pick(jnp.add, jnp.subtract), jnp.multiply)
+    other = writer.slip(jnp.asarray, lax.stop_gradient, jnp.sin)
+
+    def fn(x, w, *rest):
+        z, _ = rms(x, w, *rest)
+        return join(z * cos(w), sin(w) * partner(other(z))), z
+
+    return fn
+
+
+def sandwich(writer):
+    inner, outer = norm(writer, (2,), "rms"), norm(writer, (2,), "rms")
+    join = writer.slip(jnp.add, jnp.subtract, lambda x, z: x + z / 2, lambda x, z: x[0] + z)
+
+    def fn(x, *rest):
+        z, _ = inner(jnp.sin(x), *rest)
+        return (total := join(x, z)) + jnp.sin(outer(total, *rest)[0]), z
+
+    return fn
+
+
+def skip_path(writer):
+    core, skipped = norm(writer), writer.slip(jnp.asarray, lax.stop_gradient, jnp.negative)
+
+    def fn(x, *rest):
+        y, statistic = core(x, *rest)
+        return skipped(x) + jnp.sin(y), statistic
+
+    return fn
+
+
+def program(writer, cores):
+    core, g, b = writer.pick(*cores)(writer), writer.parameter(), writer.parameter()
     before = writer.pick(
         lambda x, w: x,
         lambda x, w: x + jnp.cos(x),
@@ -155,12 +214,16 @@ def program(writer):
     return fn
 
 
+CORES = {"sites": (norm, norm, softmax, loss), "neighbors": (gate, rotation, sandwich, skip_path)}
+
+
 @pytest.mark.parametrize("seed", range(SEEDS))
-def test_a_random_program_keeps_its_meaning(check, seed):
+@pytest.mark.parametrize("cores", CORES.values(), ids=CORES)
+def test_a_random_program_keeps_its_meaning(check, cores, seed):
     rng, writer = np.random.default_rng([seed, 1]), Writer(seed)
-    fn, has_near_miss = program(writer), seed % 2
+    fn, has_near_miss = program(writer, cores), seed % 2
     if has_near_miss:
-        fn = program(Writer(seed, rng.integers(writer.slips)))
+        fn = program(Writer(seed, rng.integers(writer.slips)), cores)
     mask = (rng.random((SIZE,) * 3) < 0.6) & (np.arange(SIZE) != 2)[:, None]
     labels = rng.choice(np.array([0, 1, 2, 3, -1, -100, SIZE], np.int32), (SIZE, SIZE))
     args = normal(SIZE, SIZE, SIZE, rng=rng), 1 + np.abs(normal(128, rng=rng)), mask, labels

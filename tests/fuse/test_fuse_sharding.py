@@ -124,6 +124,21 @@ def test_an_explicit_mesh(cpu):
         assert jax.make_jaxpr(native(fn))(*args).out_avals == jax.make_jaxpr(fn)(*args).out_avals
 
 
+@pytest.mark.parametrize("spec", [P("i"), P(None, None, "i")], ids=["batch", "row"])
+def test_the_neighbors_on_an_explicit_mesh(cpu, spec):
+    def fn(x, w):
+        a, b = jnp.split(rms(jax.reshard(x, P("i")), w), 2, -1)
+        rotated = jnp.concatenate([a * W[:4] - b * B[:4], b * W[:4] + a * B[:4]], -1)
+        total = x + rms(jnp.sin(x), w)
+        return jax.nn.glu(rotated), rms(total, w), rms(jnp.cos(x), w) * jax.nn.silu(jnp.sin(x))
+
+    with jax.set_mesh(EXPLICIT):
+        args = jax.device_put(X, spec), W
+        found = {label.split(":")[0] for label in check(cpu, fn, args, None)}
+        assert found >= {"rms_norm_rope", "gated_activation", "sandwich_rms_norm", "gated_rms_norm"}
+        assert jax.make_jaxpr(native(fn))(*args).out_avals == jax.make_jaxpr(fn)(*args).out_avals
+
+
 @pytest.mark.usefixtures("cpu")
 def test_the_program_stays_where_a_mesh_leaves_no_kernel():
     def choice(fn, *args):

@@ -8,6 +8,7 @@
 #include <stdexcept>
 #include <vector>
 
+#include "common/rms_fusions.h"
 #include "common/row_workspace.h"
 #include "cuda/tuning/column_plan.h"
 #include "cuda/tuning/row_plan.h"
@@ -75,6 +76,7 @@ struct CheckTiling {
     CHECK(traits.has_quads() || !tiling.is_quad());
     CHECK(tiling.shared_bytes + kStaticSharedBytes <= card.shared_bytes_per_block);
     CHECK(int64_t{tiling.tiles} * tiling.tile_width() >= width);
+    CHECK(tiling.tiles == 1 || !traits.permutes);
     CHECK(tiling.tiles == 1 || tiling.team == tiling.block_threads);
     CHECK(tiling.tiles == 1 || tiling.packs == traits.tiled_packs);
     CHECK(tiling.join != Join::kCluster || tiling.tiles <= card.cluster_blocks);
@@ -129,6 +131,11 @@ std::vector<Operation> operations() {
       {{d, d, d}, {kFloat64, 1, 1}},
       {{d, d, d, d}, {kFloat64, 1, 1}},
       {{h}, {kOne16Bit, 4, 4, 4, Direct::kWithoutParameters, true, true}},
+      {{h, h},
+       {.types = kOne16Bit, .max_packs = 2, .tiled_packs = 0, .quads = false, .permutes = true}},
+      {{f, f},
+       {.types = kUpToFloat32, .max_packs = 1, .tiled_packs = 0, .quads = false, .permutes = true}},
+      {{d, d}, {.types = kFloat64, .max_packs = 1, .quads = false, .permutes = true}},
       {{h}, {.types = kOne16Bit, .only_reduces = true}},
       {{f}, {.types = kUpToFloat32, .only_reduces = true}},
       {{d}, {.types = kFloat64, .only_reduces = true}},
@@ -160,6 +167,7 @@ void check_row_engine(const DeviceLimits& card) {
     for (const Dtype dtype : operation.inputs) inputs.push_back(array_of(dtype));
     const Buffer sum = array_of(arithmetic_type(operation.inputs[0]));
     for (const int64_t width : widths()) {
+      if (operation.traits.permutes && width > Rotation::kWidestRow) continue;
       for (const int64_t rows : {int64_t{1}, int64_t{1000}, int64_t{100'000}, int64_t{1} << 33}) {
         if (rows > 1000 && width > kMaxPacks * kPackSize) continue;
         for (int options = 0; options < 8; ++options) {

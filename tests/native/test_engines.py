@@ -12,6 +12,7 @@ from harness import BF16, DTYPES, F16, F32, F64, Backend, each, normal
 from oracle_channels import Images, check_channels
 from oracle_dropout import Fused, check_fused
 from oracle_moments import check_moments
+from oracle_neighbors import Neighbor, check_neighbors, gated_norms, gates, ropes, sandwiches
 from oracle_norm import Problem, check_norms
 from oracle_quantize import check_quantized
 from oracle_softmax import Attention, Prediction, check_losses, check_softmax
@@ -134,6 +135,29 @@ def test_a_residual_norm_with_one_cotangent(under, result, dtype):
     """An absent input takes no place in shared memory, so those after it move up."""
     gated = Fused.draw("add_layer_norm", (3, 9, 264), dtype, shapes={"gate": (3, 1, 264)}, rate=0)
     under(ROW_PLANS, partial(check_fused, through=[result]), gated)
+
+
+@pytest.mark.parametrize("draw", [gates, gated_norms, sandwiches])
+@every_type
+def test_neighbors(under, draw, dtype):
+    problems = (problem for shape in ROWS[1::2] + ROWS[:1] for problem in draw(shape, dtype))
+    under(ROW_PLANS, check_neighbors, *problems)
+
+
+@every_type
+def test_gates_with_biases(under, dtype):
+    def draw(rows, width):
+        biases = dict.fromkeys(["x_bias", "up_bias"], (1, width))
+        return Neighbor.draw("biased_gate", (rows, 2 * width), dtype, biases, up_first=True)
+
+    under(ROW_PLANS, check_neighbors, draw(37, 12), draw(11, 768), draw(3, 9000))
+
+
+@every_type
+def test_rotations(under, dtype):
+    sizes = [(6, 3), (64, 32), (128, 64), (80, 20), (197, 64), (512, 256), (510, 248)]
+    problems = (problem for width, h in sizes for problem in ropes((3, 11, width), dtype, h))
+    under(ROW_PLANS, check_neighbors, *problems)
 
 
 @every_type

@@ -37,7 +37,7 @@ def spoilt(call):
     ):
         yield call.with_attribute("walk_axis", wrong)
     for name in {"activation", "x_activation"} & set(call.attributes):
-        yield call.with_attribute(name, np.int64(5))
+        yield call.with_attribute(name, np.int64(7))
 
 
 def test_the_cases_call_every_target(kernels):

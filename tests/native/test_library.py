@@ -33,7 +33,7 @@ def test_libraries_export_only_their_entry_points():
 
 @each("dtype", DTYPES)
 def test_every_cpu_build(cpu_build, dtype):
-    activations = [None, "relu", "silu", "gelu", "gelu_exact"]
+    activations = [None, "relu", "silu", "gelu", "gelu_exact", "sigmoid", "squared_relu"]
     problems = [Problem.draw((9, 133), dtype, activation=name) for name in activations]
     check_norms(cpu_build, "layer_norm", *problems, Problem.draw((1100, 4096), dtype))
 

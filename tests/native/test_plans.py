@@ -48,8 +48,10 @@ def test_a_card_without_room_is_noticed(check_plans):
     assert done.returncode == 1
 
 
-@each("suite", ["main", "between", "widths"])
+@each("suite", ["main", "between", "neighbors", "widths"])
 @pytest.mark.usefixtures("cpu")
+@jax.numpy_dtype_promotion("standard")  # The sandwich is a plain formula under `fuse`.
+@jax.numpy_rank_promotion("allow")
 def test_the_workspace_is_under_a_tenth_of_x(suite):
     for workload in SUITES[suite]:
         operation, shape = workload.operation, workload.full_shape(2**27)

@@ -1,6 +1,9 @@
 """add_layer_norm and add_rms_norm against float64."""
 
+from functools import partial
+
 import jax
+import jax.numpy as jnp
 import numpy as np
 from guards import guarded
 from harness import (
@@ -11,6 +14,7 @@ from harness import (
     F64,
     LONG_WIDTHS,
     assert_same_bits,
+    assert_trees_close,
     assert_within,
     each,
     kernel_calls,
@@ -52,6 +56,39 @@ def test_long_widths_and_many_rows(backend, name, dtype):
             (40, 20000),
         ]
     check_fused(backend, *(usual(name, shape, dtype) for shape in shapes))
+
+
+@both_norms
+@each("options", [{}, {"x_bias": normal(40)}, {"gate": normal(40), "rate": 0.5, "key": KEY}])
+@each("axis", [-1, 1])
+def test_no_residual_is_a_residual_of_zeros(backend, name, options, axis):
+    function = partial(
+        backend.bind(getattr(jaxnorm, name)), axis=axis, return_stats=True, **options
+    )
+
+    def step(x, scale, residual):
+        results, pull_back = jax.vjp(lambda x, scale: function(x, residual, scale), x, scale)
+        return results, pull_back(jax.tree.map(jnp.cos, results))
+
+    x, scale = normal((3, 40, 40)), normal(40, seed=1)
+    got, want = backend.run(lambda x, s: (step(x, s, None), step(x, s, 0 * x)), x, scale)
+    assert_trees_close(got, want, 2e-5)
+
+
+@both_norms
+def test_without_a_residual_x_passes_through_and_its_cotangents_meet_in_the_kernel(kernels, name):
+    function, x = kernels.bind(getattr(jaxnorm, name)), jnp.ones((4, 64), BF16)
+
+    def step(x):
+        (y, total), pull_back = jax.vjp(lambda x: function(x, None), x)
+        return pull_back((y, total))
+
+    forward, backward = kernel_calls(step, x)
+    assert (forward[0], forward[1]) == (f"jaxnorm_{name[4:]}_forward_v1", {"x"})
+    assert "total" not in forward[2]
+    assert ({"dy", "dtotal"} <= backward[1], backward[2]) == (True, {"dresidual"})
+    assert "stablehlo.add" not in jax.jit(step).lower(x).as_text()
+    assert function(x, None)[1].unsafe_buffer_pointer() == x.unsafe_buffer_pointer()
 
 
 def test_both_sides_of_each_threshold(kernels):

@@ -49,7 +49,9 @@ def arguments_for(name, wrap):
         "broadcast_dims": np.array([0, 1]),
         "num_groups": 2,
         "ignore_index": 3,
+        **dict.fromkeys(("cos", "sin"), VECTOR[:2]),
     } | ({"scale": 0.5} if "softmax" in name else {})
+    every |= {"gate": X, "up": X} if name.startswith("gated") else {}
     every = {key: wrap(value) for key, value in every.items()}
     every |= dict.fromkeys(("stats", "running", "batch"), stats)
     every["quantize"] = jaxnorm.Quantize("int8", wrap(0.125), bounds=wrap(np.array([-99, 99])))
@@ -99,7 +101,7 @@ def test_bounds_as_an_array_under_jit():
 def test_an_array_for_an_option_is_named(name):
     function, usual = getattr(jaxnorm, name), arguments_for(name, lambda value: value)
     usual.pop("stats", None), usual.pop("quantize", None)
-    arrays = {"x", "residual", "shortcut", "logits", "scale", "bias", "x_bias", "gate"}
+    arrays = {"x", "residual", "shortcut", "logits", "scale", "bias", "x_bias", "gate", "up"}
     for option in inspect.signature(function).parameters.keys() - arrays:
         for wrong in (np.ones((2, 2), F32), jnp.ones((2, 2), jnp.complex64)):
             with pytest.raises((TypeError, ValueError), match=option):
@@ -152,6 +154,7 @@ def cloudpickled(function):
         (partial(jax.nn.silu), "silu"),
         (partial(jax.nn.gelu, approximate=True), "gelu"),
         (partial(jax.nn.gelu, approximate=False), "gelu_exact"),
+        (jax.nn.sigmoid, "sigmoid"),
     ],
 )
 def test_copies_of_an_activation_are_fused(duplicate, function, name):

@@ -75,13 +75,16 @@ def test_a_traced_rate_needs_a_key(function):
         jax.jit(lambda rate: DROPPING[function](rate=rate, key=None))(0.0)
 
 
+def test_dropout_add_needs_a_residual():
+    with pytest.raises(TypeError, match="residual must be an array, not NoneType"):
+        jaxnorm.dropout_add(X, None, rate=0)
+
+
 @each("function", ["dropout_add", "add_rms_norm"])
 def test_residuals_and_their_parameters(function):
     function = partial(getattr(jaxnorm, function), rate=0)
     with pytest.raises(ValueError, match=r"residual has the shape \(3, 4\).*\(2, 3, 4\)"):
         function(X, X[0])
-    with pytest.raises(TypeError, match="residual must be an array, not NoneType"):
-        function(X, None)
     for name in ("x_bias", "gate"):
         with pytest.raises(ValueError, match=rf"{name} has the shape \(3,\)"):
             function(X, X, **{name: np.ones(3)})

@@ -202,7 +202,7 @@ def test_errors(batch, keywords, error, message):
         update_running_stats(Stats(np.ones(3), np.ones(3)), batch, **keywords)
 
 
-def test_behind_a_relu_only_one_backward_kernel_reads_the_shortcut(cpu):
+def test_behind_a_relu_no_backward_kernel_reads_the_shortcut(cpu):
     def gradients(x, shortcut):
         def fn(x, shortcut):
             return jaxnorm.batch_norm(x, shortcut=shortcut, activation="relu")
@@ -211,6 +211,5 @@ def test_behind_a_relu_only_one_backward_kernel_reads_the_shortcut(cpu):
 
     x = normal((8, 5, 16))
     *_, first, second = (call.attributes for call in record_calls(gradients, x, x))
-    assert "dshortcut" in first["results"]
-    assert "shortcut" not in second["operands"]
+    assert "shortcut" not in first["operands"] + first["results"] + second["operands"]
     assert second["results"] == "dx"

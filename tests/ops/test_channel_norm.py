@@ -78,7 +78,15 @@ def test_options(backend, name, layout, dtype):
     options = [
         *(
             {"activation": activation, "shortcut": True}
-            for activation in (None, "relu", "silu", "gelu", "gelu_exact")
+            for activation in (
+                None,
+                "relu",
+                "silu",
+                "gelu",
+                "gelu_exact",
+                "sigmoid",
+                "squared_relu",
+            )
         ),
         {
             "activation": "silu",
@@ -311,11 +319,14 @@ def test_two_runs_agree_and_nothing_is_transposed(kernels, name, layout):
 
 
 @every_norm
-@each("activation, shortcut, arrays", [("silu", False, 1), (None, True, 1), ("relu", True, 2)])
-def test_the_backward_pass_keeps_x_and_statistics(name, activation, shortcut, arrays):
+@each(
+    "activation, shortcut, more",
+    [("silu", False, []), (None, True, []), ("silu", True, ["bfloat16"]), ("relu", True, ["bool"])],
+)
+def test_the_backward_pass_keeps_x_and_statistics(name, activation, shortcut, more):
     problem = draw(name, "last", (2, 8, 8, 16), BF16, activation=activation, shortcut=shortcut)
     kept = residuals(lambda a: getattr(jaxnorm, name)(**a, **problem.options), problem.arrays)
-    assert [kind for shape, kind in kept if np.prod(shape) > 32] == ["bfloat16"] * arrays
+    assert [kind for shape, kind in kept if np.prod(shape) > 32] == ["bfloat16", *more]
 
 
 def test_batch_norm_writes_one_gradient_of_xs_size(kernels):

@@ -22,7 +22,7 @@ from oracle_dropout import KEY, Fused, check_fused, mask_of
 
 import jaxnorm
 
-ACTIVATIONS = [None, "relu", "silu", "gelu", "gelu_exact"]
+ACTIVATIONS = [None, "relu", "silu", "gelu", "gelu_exact", "sigmoid", "squared_relu"]
 USUAL = {"dropout": {}, "dropout_add": {"x_bias": ()}, "bias_act_dropout": {"bias": ()}}
 every_function = each("name", USUAL)
 
@@ -69,12 +69,13 @@ def test_every_cpu_build(cpu_build):
 
 @each("dtype, size", [(F16, 300), (F32, 1e20)])
 def test_activations_far_from_zero(backend, dtype, size):
-    x = np.resize([size, -size], (2, 40)).astype(dtype)
-    options = {"rate": 0.3, "key": KEY}
-    check_fused(
-        backend,
-        *(Fused("bias_act_dropout", {"x": x}, {**options, "activation": a}) for a in ACTIVATIONS),
-    )
+    def problem(activation):
+        far = size**0.5 if activation == "squared_relu" else size  # The result must fit the type.
+        x = np.resize([far, -far], (2, 40)).astype(dtype)
+        options = {"rate": 0.3, "key": KEY, "activation": activation}
+        return Fused("bias_act_dropout", {"x": x}, options)
+
+    check_fused(backend, *map(problem, ACTIVATIONS))
 
 
 def test_another_activation_runs_before_the_kernel(backend):

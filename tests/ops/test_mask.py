@@ -91,7 +91,7 @@ def test_indices_beyond_32_bits(backend, width):
         options=options,
         implementation=None,
     )
-    signature = dropout.dropout._forward.signature
+    signature = dropout.dropout.forward.signature
     run = type(signature).evaluate if backend.name == "xla" else rows.launch
 
     def shard(key):

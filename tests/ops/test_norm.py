@@ -28,7 +28,7 @@ from oracle_norm import Norm, Problem, check_norms
 import jaxnorm
 
 both_norms = each("name", ["layer_norm", "rms_norm"])
-ACTIVATIONS = ["relu", "silu", "gelu", "gelu_exact"]
+ACTIVATIONS = ["relu", "silu", "gelu", "gelu_exact", "sigmoid", "squared_relu"]
 
 
 def usual(name, shape, dtype, **options):
@@ -130,6 +130,7 @@ def test_activations(backend, name, dtype):
 @each("activation", ACTIVATIONS)
 def test_activations_far_from_zero(backend, activation, dtype, size):
     x = np.resize([1.0, -1.0], (2, 40)).astype(dtype)
+    size = size**0.5 if activation == "squared_relu" else size  # The result must fit the type.
     problem = Problem(x, np.full(40, size, F32), np.zeros(40, F32), {"activation": activation})
     check_norms(backend, "rms_norm", problem)
 

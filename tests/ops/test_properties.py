@@ -18,7 +18,7 @@ from oracle_softmax import Attention, Prediction, check_losses, check_softmax
 
 SEEDS = each("seed", range(4))
 DRAWS = 6  # In each program.
-ACTIVATIONS = [None, None, "relu", "silu", "gelu", "gelu_exact"]
+ACTIVATIONS = [None, None, "relu", "silu", "gelu", "gelu_exact", "sigmoid", "squared_relu"]
 
 
 class Draws(random.Random):

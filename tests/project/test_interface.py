@@ -30,7 +30,13 @@ def test_the_reference_gives_the_true_signature_and_source(name):
     ).with_suffix(".py")
 
 
-@each("name", [name for name in jaxnorm.__all__ if name.endswith(("_norm", "_entropy"))])
+def has_several_results(name):
+    return callable(public := getattr(jaxnorm, name)) and bool(
+        {"return_stats", "return_logsumexp"} & {*parameters_of(public)}
+    )
+
+
+@each("name", [*filter(has_several_results, jaxnorm.__all__)])
 def test_every_overload_takes_every_argument(name):
     function = getattr(jaxnorm, name)
     overloads = typing.get_overloads(function)

@@ -29,9 +29,8 @@ def test_no_public_name_hides_a_module():
 
 
 def test_the_enumerations_keep_their_numbers():
-    assert [ACTIVATION_NUMBERS[name] for name in (None, "relu", "silu", "gelu", "gelu_exact")] == [
-        *range(5)
-    ]
+    names = (None, "relu", "silu", "gelu", "gelu_exact", "sigmoid", "squared_relu")
+    assert [ACTIVATION_NUMBERS[name] for name in names] == [*range(7)]
     assert [ROUNDING_NUMBERS[name] for name in ("even", "away")] == [0, 1]
     assert (ACTIVATION_NUMBERS.keys(), ROUNDING_NUMBERS.keys()) == (
         ACTIVATIONS.keys(),

@@ -19,6 +19,7 @@ import jaxnorm
 pytestmark = [pytest.mark.usefixtures("x64", "cpu")]
 SHAPE = (8, 12, 16)
 BOTH = ("a", "b")
+BATCH_NORMS = ("batch_norm", "shortcut_relu")
 every_case = each("case", CASES)
 every_family = each("case", FAMILIES)
 few_cases = each("case", [case for case in CASES if case.name in ("layer_norm", "batch_norm")])
@@ -46,7 +47,7 @@ def expected(case, shape=SHAPE, transform=with_pullback):
 
 def reaches_kernels(case, split):
     """Of the operations whose statistics are split, those built on moments keep their kernels."""
-    return not set(split) & set(case.reduced) or case.name in ("batch_norm", "var_mean", "std")
+    return not set(split) & set(case.reduced) or case.name in (*BATCH_NORMS, "var_mean", "std")
 
 
 def check(cpu, case, args, on_kernels=True):
@@ -97,7 +98,13 @@ def test_fully_sharded_data_parallelism_gathers_only_parameters(cpu, case, kind)
     assert_no_more_than_plain_jax(moved, case, args)
 
 
-@every_case
+@each("case", [case for case in CASES if case.moves_along_rows])
+@both_kinds
+def test_values_that_move_along_a_sharded_last_axis(cpu, case, kind):
+    check(cpu, case, place(case, make_mesh(kind), b="a", w="b"))
+
+
+@each("case", [case for case in CASES if not case.moves_along_rows])
 @both_kinds
 def test_a_sharded_last_axis_exchanges_only_statistics(cpu, case, kind):
     args = place(case, make_mesh(kind), (4, 16, 512), b="b", w="a")
@@ -173,7 +180,7 @@ def test_uneven_shards(case, axis):
     assert_trees_close(program.run(), want)
     if (case.name, axis) != ("group_norm", "w"):  # XLA gathers for an uneven reshape.
         assert "all-gather" not in program.bytes
-    assert program.kernels or (set(split) & set(case.reduced) and case.name != "batch_norm")
+    assert program.kernels or (set(split) & set(case.reduced) and case.name not in BATCH_NORMS)
 
 
 @every_family

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from harness import F64, normal
 from oracle_dropout import mask_of
+from oracle_neighbors import biased_gate, sandwich
 
 import jaxnorm
 
@@ -23,6 +24,7 @@ class Case:
     # One string for each argument: the axes of (b)atch, (t)ime and (w)idth that it has, or 1.
     layouts: tuple[str, ...]
     reduced: str = "w"  # The axes along which values share statistics.
+    moves_along_rows: bool = False  # So devices that share a row must exchange its values.
 
     def __str__(self):
         return self.name
@@ -158,6 +160,26 @@ def _textbook_with_given_stats(x, scale, mean, root):
     return ((x - mean[None, None]) / jnp.sqrt(root**2 + 0.1)[None, None] * (1 + scale[:, None]),)
 
 
+def _packed_gate(x, up, bias, **keywords):
+    packed, bias = jnp.concatenate([up, x], -1), bias[None, None]
+    return (biased_gate(packed, None, bias, activation="gelu", up_first=True, **keywords),)
+
+
+def _textbook_rope(x, scale, cos, sin):
+    z = _standardize(x, False)[0] * scale[None, None]
+    a, b = z[..., :1], z[..., 1:2]
+    return (jnp.concatenate([a * cos - b * sin, b * cos + a * sin, z[..., 2:]], -1),)
+
+
+def _textbook_sandwich(x, residual, x_scale, scale):
+    total = residual + x / jnp.sqrt((x * x).mean(-1, keepdims=True) + 0.2) * (1 + x_scale)
+    return _standardize(total, False)[0] * scale[None, None], total
+
+
+def _textbook_block(x, scale, shortcut):
+    return (jax.nn.relu(_over(x, (0, 1))[0] * scale[None, None] + shortcut),)
+
+
 CASES = [
     Case("layer_norm", _layer_norm, _textbook_layer_norm, ("btw", "b1w", "w")),
     Case(
@@ -237,6 +259,55 @@ CASES = [
         lambda x: (jax.nn.softmax(x, 1),),
         ("btw",),
         "t",
+    ),
+    Case(
+        "gated_activation",
+        lambda x, up, **k: (jaxnorm.gated_activation(x, up, **k),),
+        lambda x, up: (jax.nn.silu(x) * up,),
+        ("btw", "btw"),
+        "",
+    ),
+    Case(
+        "gated_rms_norm",
+        lambda x, gate, scale, **k: (jaxnorm.gated_rms_norm(x, gate, scale, epsilon=0.1, **k),),
+        lambda x, gate, scale: (_standardize(x, False)[0] * scale[None, None] * jax.nn.silu(gate),),
+        ("btw", "btw", "w"),
+    ),
+    Case(
+        "sandwich",
+        lambda *args, **k: sandwich(*args, epsilon=0.1, **k),
+        _textbook_sandwich,
+        ("btw", "btw", "b1w", "w"),
+    ),
+    Case(
+        "no_residual",
+        lambda x, scale, **k: jaxnorm.add_layer_norm(x, None, scale, epsilon=0.1, **k),
+        lambda x, scale: (_standardize(x)[0] * scale[None, None], x),
+        ("btw", "w"),
+    ),
+    Case(
+        "shortcut_relu",
+        lambda x, scale, shortcut, **k: (
+            jaxnorm.batch_norm(x, scale, shortcut=shortcut, activation="relu", epsilon=0.1, **k),
+        ),
+        _textbook_block,
+        ("btw", "w", "btw"),
+        "bt",
+    ),
+    Case(
+        "packed_gate",
+        _packed_gate,
+        lambda x, up, bias: (jax.nn.gelu(x + bias[None, None]) * up,),
+        ("btw", "btw", "w"),
+        "",
+        moves_along_rows=True,
+    ),
+    Case(
+        "rms_norm_rope",
+        lambda *args, **k: (jaxnorm.rms_norm_rope(*args, epsilon=0.1, **k),),
+        _textbook_rope,
+        ("btw", "w", "bt1", "b11"),
+        moves_along_rows=True,
     ),
 ]
 

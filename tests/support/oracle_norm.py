@@ -25,6 +25,10 @@ def activate(activation, z):
         return z, np.ones_like(z)
     if activation == "relu":
         return np.maximum(z, 0), (z > 0).astype(z.dtype)
+    if activation == "squared_relu":
+        return np.maximum(z, 0) ** 2, 2 * np.maximum(z, 0)
+    if activation == "sigmoid":
+        return expit(z), expit(z) * expit(-z)
     if activation == "silu":
         return z * expit(z), expit(z) * (1 + z * expit(-z))
     if activation == "gelu":

@@ -10,8 +10,10 @@ from ..site import Search, Site
 from .bias_activation import bias_activation
 from .cross_entropy import cross_entropy, z_loss
 from .dropout import dropout, own_dropout
+from .gate import gate
 from .norm import norm
 from .residual import dropout_add
+from .rope import rope
 from .softmax import softmax
 
 Rule = Callable[[Search, Node], Site | None]
@@ -21,6 +23,8 @@ RULES: list[tuple[Rule, tuple[str, ...]]] = [
     (dropout, ("select_n", "mul", "div")),
     (own_dropout, ("jaxnorm",)),
     (norm, ("mul", "div", "add", "sub", "jaxnorm")),
+    (rope, ("split", "unstack", "slice", "rev")),
+    (gate, ("relu", "logistic", "tanh", "erf", "erfc")),
     (dropout_add, ("add",)),
     (bias_activation, ("add",)),
     (softmax, ("div", "mul", "sub", "softmax")),

@@ -5,7 +5,7 @@ import itertools
 import math
 
 from ..algebra import close, power
-from ..matching import NoMatch, need
+from ..matching import NoMatch, attempt, first, need
 from ..node import FLOATS, Node, next_use
 from ..views import view
 
@@ -16,6 +16,7 @@ _Y, _ONE = (1, ""), (0, "")
 _ROOT = math.sqrt(2 / math.pi)
 # The name, the result, and the argument of f.
 _ACTIVATIONS: list[tuple[str, Polynomial, Polynomial]] = [
+    ("sigmoid", {(0, "logistic"): 1}, {_Y: 1}),
     ("silu", {(1, "logistic"): 1}, {_Y: 1}),
     ("gelu", {_Y: 0.5, (1, "tanh"): 0.5}, {_Y: _ROOT, (3, ""): 0.044715 * _ROOT}),
     ("gelu_exact", {_Y: 0.5, (1, "erf"): 0.5}, {_Y: math.sqrt(0.5)}),
@@ -31,6 +32,9 @@ def activation_after(y: Node) -> tuple[str, Node]:
     `maximum(y, 0)` is not relu: its slope at 0 is 1/2, and a scale that starts at zero gets there.
     """
     if (node := next_use(y)) and node.op == "relu":
+        squared = next_use(node)
+        if squared and squared.dtype in FLOATS and _is_square_of(node, squared):
+            return "squared_relu", squared
         return "relu", node
     known: dict[Node, Polynomial] = {y: {_Y: 1.0}}
     argument: Polynomial = {}
@@ -48,6 +52,22 @@ def activation_after(y: Node) -> tuple[str, Node]:
                 return name, node
         pending.update(node.users)
     raise NoMatch
+
+
+def activation_around(anchor: Node) -> tuple[Node, str, Node]:
+    """The input, the name and the result of the activation that `anchor` is a part of."""
+    y = anchor
+    for _ in range(_MOST_STEPS // 3):
+        y = first(source for source in y.inputs if source.const is None)
+        need(y.size == anchor.size)
+        if found := attempt(activation_after, y):
+            return y, *found
+    raise NoMatch
+
+
+def _is_square_of(node: Node, squared: Node) -> bool:
+    base, exponent = power(view(squared))
+    return base.node is node and exponent == 2
 
 
 def _expanded(node: Node, known: dict[Node, Polynomial]) -> Polynomial:

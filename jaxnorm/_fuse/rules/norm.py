@@ -1,44 +1,81 @@
 """A norm with its neighbours: the residual before it, and what is applied to its result."""
 
 import math
-from typing import Any
 
-import jax.numpy as jnp
 from jax import Array
 
 import jaxnorm
 
 from ..matching import attempt, need
-from ..node import F32, FLOATS, Node, interior, narrowed, next_use
-from ..site import Reader, Search, Site, nodes_of
+from ..node import FLOATS, Node, interior, narrowed, next_use, reaches
+from ..site import Reader, RmsNorm, Search, Site, nodes_of
 from ..spans import span_of
 from ..views import View, view
 from .activation import activation_after
+from .affine import affine_keywords
 from .layout import Layout, any_layout, best_layout
 from .normalized import Norm, norm_at, step
 from .residual import Residual, residual_of
+from .sandwich import sandwich
 
 
-def norm(search: Search, node: Node) -> Site:
+def norm(search: Search, node: Node) -> Site | None:
     stages = [norm_at(search, node)]  # With one more step each.
     while grown := attempt(_with_step, search, stages[-1]):
         stages.append(grown)
     whole, layout = _with_activation(search, stages[-1]), any_layout(stages[-1])
-    x, residual = whole.x, None
+    x, residual, has_skip = whole.x, None, False
     if layout.is_last_axis and x.dtype == x.node.dtype and not x.is_named:
         residual = attempt(residual_of, search, x.node, layout.like.shape)
-    need(not whole.is_own or residual or whole is not stages[0])
+        has_skip = not residual and _has_skip_path(whole)
 
     # From the plainest site to the fullest, each with the one before it to fall back on.
     choices = [*_without_per_token(stages, layout), (whole, layout)]
+    plain = attempt(_as_rms_norm, *choices[0])
     site = None
-    for added in [None, residual] if residual else [None]:
-        for stage, own_layout in choices:
-            site = _site(node, stage, own_layout, added, site)
+    if not whole.is_own or residual or whole is not stages[0]:
+        for added in [None, residual] if residual else [None]:
+            for stage, own_layout in choices:
+                site = _site(node, stage, own_layout, added, site)
+    if has_skip:
+        site = _site(node, whole, layout, None, site, skip=x.held)
     if residual:
         residual.take(search)
-    search.taken.update(stage.result for stage in stages)
-    return need(site)
+        if plain and plain.result is whole.result:
+            site = attempt(sandwich, search, residual, plain, need(site)) or site
+    elif plain:
+        search.rms_norms[plain.result] = search.rms_norms_of[x.node] = plain
+    if site:
+        search.taken.update(stage.result for stage in stages)
+    return site
+
+
+def _hidden(norm: Norm) -> list[Node]:
+    """What is dead once a kernel computes the norm from its x."""
+    return interior([norm.result], nodes_of(norm.x, *(step.value for step in norm.steps)))
+
+
+def _has_skip_path(norm: Norm) -> bool:
+    """Whether x's other uses are sums with what comes of the norm.
+
+    They depend on all that the kernel reads, so they can take x from it under any transformation.
+    """
+    others = set(norm.x.held.users).difference(_hidden(norm))
+    return bool(others) and all(n.op == "add" and reaches(norm.result, n) for n in others)
+
+
+def _as_rms_norm(norm: Norm, layout: Layout) -> RmsNorm:
+    need(layout.op == "rms_norm" and layout.covered == (len(layout.like.shape) - 1,))
+    need(not (norm.activation or layout.is_per_token or _why_unsupported(norm, layout)))
+    need(all(step.op in ("mul", "div") for step in norm.steps))
+    need(not norm.variances or (not norm.is_own and {*norm.variances} <= {*_hidden(norm)}))
+
+    def scale(read: Reader) -> tuple[Array | None, float]:
+        keywords = affine_keywords(read, norm, layout)
+        return keywords.get("scale"), keywords["scale_offset"]
+
+    epsilon, parameters = (norm.epsilon or 0.0) / norm.factor, (step.value for step in norm.steps)
+    return RmsNorm(norm.result, norm.x, layout.like, epsilon, nodes_of(*parameters), scale)
 
 
 def _without_per_token(stages: list[Norm], whole: Layout) -> list[tuple[Norm, Layout]]:
@@ -96,7 +133,12 @@ def _with_activation(search: Search, norm: Norm) -> Norm:
 
 
 def _site(
-    anchor: Node, norm: Norm, layout: Layout, residual: Residual | None, simpler: Site | None
+    anchor: Node,
+    norm: Norm,
+    layout: Layout,
+    residual: Residual | None,
+    simpler: Site | None,
+    skip: Node | None = None,
 ) -> Site:
     op, like = f"add_{layout.op}" if residual else layout.op, layout.like
     operands = residual.operands() if residual else nodes_of(norm.x)
@@ -107,11 +149,13 @@ def _site(
     extras = [n for n in (*norm.means, *norm.variances) if norm.is_own or n not in hidden]
 
     def build(read: Reader) -> dict[Node, Array]:
-        keywords = layout.keywords | _affine(read, norm, layout)
+        keywords = layout.keywords | affine_keywords(read, norm, layout)
         keywords |= residual.keywords(read, like) if residual else {"x": read(norm.x, like)}
         if norm.shortcut:
             keywords["shortcut"] = read(norm.shortcut, like)
-        returned = getattr(jaxnorm, op)(
+        if skip:
+            keywords["residual"] = None
+        returned = getattr(jaxnorm, f"add_{op}" if skip else op)(
             **keywords,
             epsilon=(norm.epsilon or 0.0) / norm.factor,
             activation=norm.activation,
@@ -120,7 +164,8 @@ def _site(
             implementation=read.implementation,
         )
         returned = returned if isinstance(returned, tuple) else (returned,)
-        values, stats = dict(zip(results, returned, strict=False)), returned[-1]
+        values = dict(zip([*results, skip] if skip else results, returned, strict=False))
+        stats = returned[-1]
         for node in extras:
             values[node] = stats.mean if node in norm.means else stats.var * norm.factor
         return values
@@ -133,6 +178,7 @@ def _site(
         operands=operands,
         results=results,
         extras=extras,
+        skip=skip,
         build=build,
         draws_mask=bool(residual and residual.dropout),
         has_collective=bool(norm.rows.axis_names),
@@ -158,35 +204,3 @@ def _why_slow(layout: Layout) -> str:
     if layout.op == "group_norm" and plane > 1 and plane % 2:
         return "XLA is faster on channels-first planes of an odd size"
     return ""
-
-
-def _affine(read: Reader, norm: Norm, layout: Layout) -> dict[str, Any]:
-    """The steps as a scale and a bias. Several are joined first, on the small arrays."""
-    ops, like = [step.op for step in norm.steps], layout.like
-    found: dict[str, Any] = {}
-    if norm.factor == 1 and ops in ([], ["mul"], ["add"], ["mul", "add"]):
-        for op, value, _ in norm.steps:
-            found["scale" if op == "mul" else "bias"] = read.parameter(value, like)
-        offset = norm.steps[0].offset if ops else 0.0
-    else:
-        found["scale"], offset = jnp.asarray(norm.factor**-0.5), 0.0
-        for op, value, constant in norm.steps:
-            array = constant + read(value, like).astype(jnp.promote_types(value.dtype, F32))
-            if op in ("add", "sub"):
-                found["bias"] = found.get("bias", 0) + (array if op == "add" else -array)
-            else:
-                found = {k: p * array if op == "mul" else p / array for k, p in found.items()}
-    return {name: _parameter(p, layout) for name, p in found.items()} | {"scale_offset": offset}
-
-
-def _parameter(array: Array, layout: Layout) -> Array:
-    """In a shape that the layout's function takes."""
-    sizes = layout.like.aval.shape
-    own = array.shape or (1,) * len(sizes)
-    shape = tuple(sizes[a] if a in layout.covered else size for a, size in enumerate(own))
-    array = array if array.shape == shape else jnp.broadcast_to(array, shape)
-    if "axis" in layout.keywords:
-        return array
-    batch = shape[: layout.keywords.get("batch_dims", 0)]
-    varies = any(size != 1 for size in batch)
-    return array.reshape(*(batch if varies else ()), sizes[layout.covered[0]])

@@ -35,25 +35,27 @@ class Residual(NamedTuple):
             del search.dropouts[self.dropout.result]
 
 
+def peeled(search: Search, v: View, op: str, root: Node, shape: Shape) -> tuple[View, View | None]:
+    """v = op(x, parameter), if the site that ends in `root` may take that in; or else v alone."""
+    for x, small in v.orders(op):
+        is_parameter = small.const is None and not small.is_full and fits(small.span, shape)
+        along_rows = is_parameter and len(shape) - 1 in axes_of(small.span, shape)
+        if x.is_full and along_rows and search.is_free(v, root):
+            return x, small
+    return v, None
+
+
 def residual_of(search: Search, total: Node, shape: Shape) -> Residual:
     """Of the sum's two sides, the branch is the one with more to take in, or else the later."""
 
-    def peeled(v: View, op: str) -> tuple[View, View | None]:
-        for x, small in v.orders(op):
-            is_parameter = small.const is None and not small.is_full and fits(small.span, shape)
-            along_rows = is_parameter and len(shape) - 1 in axes_of(small.span, shape)
-            if x.is_full and along_rows and search.is_free(v, total):
-                return x, small
-        return v, None
-
     def with_branch(branch: View, residual: View) -> Residual:
-        x, gate = peeled(branch, "mul")
+        x, gate = peeled(search, branch, "mul", total, shape)
         dropout = search.dropouts.get(x.node)
         if dropout and x.node.shape == shape and not x.is_named and encloses(total, x.node):
             x = dropout.x
         else:
             dropout = None
-        x, x_bias = peeled(x, "add")
+        x, x_bias = peeled(search, x, "add", total, shape)
         return Residual(x, residual, gate, x_bias, dropout)
 
     need(total not in search.taken)

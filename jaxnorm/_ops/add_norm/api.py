@@ -18,6 +18,7 @@ from ..arguments import Activation, Axis, Implementation, unwrap
 from ..dropout.api import bind_dropout
 from ..dropout.kernels import dropout_add
 from ..dropout.masking import Inputs, Masking, split_masking
+from ..dropout.reference import DropoutOptions
 from ..norm.api import NormKeywords, bind_norm
 from ..norm.row_norm import Parameters, RowNorm, finish, parameters_of, refuse_derivatives_if
 from ..norm.settings import Settings, Unfused, settings_of
@@ -40,7 +41,7 @@ class _AddNormKeywords(NormKeywords, total=False):
 @overload
 def add_layer_norm(
     x: ArrayLike,
-    residual: ArrayLike,
+    residual: ArrayLike | None,
     scale: ArrayLike | None = ...,
     bias: ArrayLike | None = ...,
     *,
@@ -51,7 +52,7 @@ def add_layer_norm(
 @overload
 def add_layer_norm(
     x: ArrayLike,
-    residual: ArrayLike,
+    residual: ArrayLike | None,
     scale: ArrayLike | None = ...,
     bias: ArrayLike | None = ...,
     *,
@@ -62,7 +63,7 @@ def add_layer_norm(
 @overload
 def add_layer_norm(
     x: ArrayLike,
-    residual: ArrayLike,
+    residual: ArrayLike | None,
     scale: ArrayLike | None = ...,
     bias: ArrayLike | None = ...,
     *,
@@ -73,7 +74,7 @@ def add_layer_norm(
 @overload
 def add_layer_norm(
     x: ArrayLike,
-    residual: ArrayLike,
+    residual: ArrayLike | None,
     scale: ArrayLike | None = ...,
     bias: ArrayLike | None = ...,
     *,
@@ -84,7 +85,7 @@ def add_layer_norm(
 @overload
 def add_layer_norm(
     x: ArrayLike,
-    residual: ArrayLike,
+    residual: ArrayLike | None,
     scale: ArrayLike | None = ...,
     bias: ArrayLike | None = ...,
     *,
@@ -94,7 +95,7 @@ def add_layer_norm(
 ) -> tuple[Array | Quantized, Array] | tuple[Array | Quantized, Array, Stats]: ...
 def add_layer_norm(
     x: ArrayLike,
-    residual: ArrayLike,
+    residual: ArrayLike | None,
     scale: ArrayLike | None = None,
     bias: ArrayLike | None = None,
     *,
@@ -123,6 +124,9 @@ def add_layer_norm(
     `residual` has `x`'s shape, and may be float32 beside a 16-bit `x`. `x_bias` and `gate` follow
     the shape rule of `scale`. The other arguments are those of `dropout` and `layer_norm`.
 
+    `residual=None` stands for zero. With no bias, gate or dropout, `total` is then `x` itself. Use
+    it for the skip path, and its cotangent meets the norm's in the backward kernel.
+
     Examples:
         >>> x, residual = jnp.array([1.0, 2.0]), jnp.array([0.0, 1.0])
         >>> y, total = jaxnorm.add_layer_norm(x, residual, epsilon=0.0)
@@ -149,7 +153,7 @@ def add_layer_norm(
 @overload
 def add_rms_norm(
     x: ArrayLike,
-    residual: ArrayLike,
+    residual: ArrayLike | None,
     scale: ArrayLike | None = ...,
     bias: ArrayLike | None = ...,
     *,
@@ -160,7 +164,7 @@ def add_rms_norm(
 @overload
 def add_rms_norm(
     x: ArrayLike,
-    residual: ArrayLike,
+    residual: ArrayLike | None,
     scale: ArrayLike | None = ...,
     bias: ArrayLike | None = ...,
     *,
@@ -171,7 +175,7 @@ def add_rms_norm(
 @overload
 def add_rms_norm(
     x: ArrayLike,
-    residual: ArrayLike,
+    residual: ArrayLike | None,
     scale: ArrayLike | None = ...,
     bias: ArrayLike | None = ...,
     *,
@@ -182,7 +186,7 @@ def add_rms_norm(
 @overload
 def add_rms_norm(
     x: ArrayLike,
-    residual: ArrayLike,
+    residual: ArrayLike | None,
     scale: ArrayLike | None = ...,
     bias: ArrayLike | None = ...,
     *,
@@ -193,7 +197,7 @@ def add_rms_norm(
 @overload
 def add_rms_norm(
     x: ArrayLike,
-    residual: ArrayLike,
+    residual: ArrayLike | None,
     scale: ArrayLike | None = ...,
     bias: ArrayLike | None = ...,
     *,
@@ -203,7 +207,7 @@ def add_rms_norm(
 ) -> tuple[Array | Quantized, Array] | tuple[Array | Quantized, Array, Stats]: ...
 def add_rms_norm(
     x: ArrayLike,
-    residual: ArrayLike,
+    residual: ArrayLike | None,
     scale: ArrayLike | None = None,
     bias: ArrayLike | None = None,
     *,
@@ -259,9 +263,61 @@ def _add_norm(
     quantize: Any,
 ) -> Any:
     parameters, axis = parameters_of(scale, bias, quantize, settings), check.integers("axis", axis)
-    y, total, stats = _bind(inputs, parameters, masking, axis, settings)
+    if inputs.residual is None:
+        y, total, stats = _without_residual(inputs, parameters, masking, axis, settings)
+    else:
+        y, total, stats = _bind(inputs, parameters, masking, axis, settings)
     y = finish(unfused(y), inputs.x, settings, axis=axis, quantize=quantize) if unfused else y
     return (y, total, stats) if settings.return_stats else (y, total)
+
+
+def _without_residual(
+    inputs: Inputs,
+    parameters: Parameters,
+    masking: Masking,
+    axis: tuple[int, ...],
+    settings: Settings,
+) -> tuple[Any, Array, Stats | None]:
+    """Outside `jit`, which would copy an x that it returns."""
+    x = check.floats("x", inputs.x)
+    norm = RowNorm(x, parameters, axis, settings)
+    x_bias = check.parameter("x_bias", inputs.x_bias, x, norm.axes)
+    gate = check.parameter("gate", inputs.gate, x, norm.axes)
+    drops = inputs.randomness.key is not None or not masking.upscale
+    if x_bias is not None or gate is not None or drops:
+        inputs = Inputs(x, None, x_bias, gate, inputs.randomness)
+        x = bind_dropout(inputs, dropout_add, masking, settings.implementation)
+    has_cotangents = isinstance(x, jax.core.Tracer) and not settings.options.quantize
+    if not (has_cotangents and are_last(norm.axes, x.shape)):
+        y, stats = bind_norm(x, parameters, axis, settings)
+        return y, x, stats
+    return _pass_through(x, parameters, axis, settings)
+
+
+@partial(jax.jit, static_argnums=(2, 3))
+def _pass_through(
+    x: Array, parameters: Parameters, axis: tuple[int, ...], settings: Settings
+) -> tuple[Any, Array, Stats | None]:
+    """To the backward kernel, x is the residual of a branch that is absent."""
+    norm = RowNorm(x, parameters, axis, settings)
+    return _run(norm, DropoutOptions(0.0, upscale=True), settings, {"residual": x})
+
+
+def _run(
+    norm: RowNorm, dropout: DropoutOptions, settings: Settings, operands: dict[str, Any]
+) -> tuple[Any, Array, Stats | None]:
+    call = Call(
+        results=(*norm.slots(), Slot("total", operands["residual"].dtype)),
+        axes=norm.axes,
+        numbered=dropout.numbered,
+        options=AddNormOptions(dropout, settings.options),
+        implementation=settings.implementation,
+    )
+    operands = refuse_derivatives_if(settings.options.quantize, operands | norm.operands())
+    operation = kernels.add_layer_norm if settings.options.centered else kernels.add_rms_norm
+    results = operation(call, **operands)
+    y, stats = norm.unpack(results)
+    return y, results["total"], stats
 
 
 @partial(jax.jit, static_argnums=(2, 3, 4))
@@ -294,16 +350,5 @@ def _bind(
         y, stats = bind_norm(wide, parameters, axis, settings)
         return y, total, stats
 
-    call = Call(
-        results=(*norm.slots(), Slot("total", residual.dtype)),
-        axes=axes,
-        numbered=dropout.numbered,
-        options=AddNormOptions(dropout, settings.options),
-        implementation=settings.implementation,
-    )
     operands: dict[str, Any] = {"x": x, "residual": residual, "x_bias": x_bias, "gate": gate}
-    operands |= norm.operands() | randomness.operands(x, masking)
-    operation = kernels.add_layer_norm if settings.options.centered else kernels.add_rms_norm
-    results = operation(call, **refuse_derivatives_if(settings.options.quantize, operands))
-    y, stats = norm.unpack(results)
-    return y, results["total"], stats
+    return _run(norm, dropout, settings, operands | randomness.operands(x, masking))

@@ -6,6 +6,7 @@ from typing import Any
 from ...primitives.autodiff import Operation
 from ...primitives.call import Arrays, Call, Signature
 from ...primitives.kernel import Kernel
+from ...primitives.mapping import mapped_in_front
 from ..dropout import kernels as dropout
 from ..norm import kernels as norm
 from . import reference
@@ -24,6 +25,18 @@ def _residuals(call: Call, operands: Arrays, varying: Collection[str]) -> list[s
         *norm.residuals_besides_input(call.options.norm, operands),
         *dropout.residuals(call.options.dropout, operands, varying),
     ]
+
+
+class _Forward(Kernel):
+    def __call__(self, call: Call, operands: Arrays) -> Arrays:
+        """Without x, the total is the residual itself, and the plain norm's kernel reads that."""
+        if "x" in operands:
+            return super().__call__(call, operands)
+        options, given = call.options.norm, {**operands, "x": operands["residual"]}
+        total = mapped_in_front(given.pop("residual"), *operands.values())  # As its tangent is.
+        slots = tuple(slot for slot in call.results if slot.name != "total")
+        kernel = (norm.layer_norm if options.centered else norm.rms_norm).forward
+        return kernel(call.replace(options=options, results=slots), given) | {"total": total}
 
 
 class _Backward(Kernel):
@@ -50,7 +63,7 @@ def _declare(name: str) -> Operation:
         attributes=_attributes,
         why_xla_wins=lambda call, x: norm.why_xla_wins(call.options.norm, call, x),
     )
-    return Operation(Kernel(forward), _Backward(forward.backward(reference.backward)), _residuals)
+    return Operation(_Forward(forward), _Backward(forward.backward(reference.backward)), _residuals)
 
 
 add_layer_norm = _declare("add_layer_norm")

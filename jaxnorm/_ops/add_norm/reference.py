@@ -21,7 +21,7 @@ def _take(operands: dict[str, Array], *names: str) -> dict[str, Any]:
     return {name: operands.pop(name) for name in names if name in operands}
 
 
-def _rounded(array: Array, dtype: np.dtype) -> Array:
+def rounded_to(array: Array, dtype: np.dtype) -> Array:
     """Rounds for certain: XLA removes a narrowing cast that a cast back follows."""
     stored = array.astype(dtype)
     if dtype == jnp.bfloat16:  # After the cast, or XLA keeps a float32 copy in memory.
@@ -33,7 +33,7 @@ def _rounded(array: Array, dtype: np.dtype) -> Array:
 def forward(rows: Rows, options: AddNormOptions, **operands: Array) -> dict[str, Array]:
     parameters = _take(operands, "scale", "bias", "given_scale")
     total = dropout.forward(rows, options.dropout, **operands)["total"]
-    rounded = _rounded(total, operands["residual"].dtype)
+    rounded = rounded_to(total, operands["residual"].dtype)
     return {"total": rounded, **norm.forward(rows, options.norm, rounded, **parameters)}
 
 

@@ -17,7 +17,7 @@ from .. import arguments as check
 from ..arguments import unwrap
 from ..norm.reference import NormOptions
 from ..norm.settings import Settings, Unfused
-from . import kernels, training
+from . import kernels, relu, training
 from .replicas import NO_REPLICAS, Replicas
 
 
@@ -170,7 +170,10 @@ def _run(view: _View, settings: Settings, arrays: Arrays) -> tuple[Array, Stats 
         slots = (Slot(name, real, call.axes) for name in ("mean", "var") if settings.return_stats)
         results = operation(call.replace(results=(*call.results, *slots)), **operands)
 
-    y = results["y"].reshape(x.shape).astype(real if settings.unrounded else dtype)
+    y = results["y"]
+    if relu.follows_shortcut(call, operands):
+        y = relu.masking_tangent(y)
+    y = y.reshape(x.shape).astype(real if settings.unrounded else dtype)
     if given or not settings.return_stats:
         return y, None
     size = Rows(operands["x"].shape, call.axes).size(real) * grouping.replicas.size()

@@ -10,7 +10,7 @@ from ...primitives.call import Arrays, Call, ColumnTarget, Role, Shape, Signatur
 from ...primitives.kernel import Backward, Kernel
 from ..norm import kernels as norm
 from ..norm import reference as norm_reference
-from . import reference
+from . import reference, relu
 
 ROLES = norm.ROLES | {"shortcut": Role.FULL}
 _GIVEN_ROLES = (
@@ -68,6 +68,7 @@ def _declare_measuring(name: str) -> Operation:
         Kernel(forward),
         _backward(forward.backward(norm_reference.backward)),
         lambda call, operands, _: [*residuals(call, operands), "mean", "correction", "rstd"],
+        relu.differentiated,
     )
 
 
@@ -92,7 +93,9 @@ def standardize_backward(name: str) -> Kernel:
 
 
 def _declare_given(name: str) -> Operation:
-    return Operation(Kernel(_standardize(name)), standardize_backward(name), residuals)
+    return Operation(
+        Kernel(_standardize(name)), standardize_backward(name), residuals, relu.differentiated
+    )
 
 
 batch_norm = _declare_given("batch_norm")

@@ -20,7 +20,7 @@ from ...primitives.call import Arrays, Call, Slot
 from ...primitives.sharding.partitioning import align
 from ..moments.kernels import moments
 from ..moments.reference import pool
-from . import kernels
+from . import kernels, relu
 from .replicas import Replicas
 
 Primals = tuple[Arrays]
@@ -44,23 +44,11 @@ def train(call: Call, replicas: Replicas, operands: Arrays) -> Arrays:
     return stats | {"y": _after_joining(call, operands, y, replicas.total(moves) / replicas.size())}
 
 
-def _passes_dz(call: Call, operands: Arrays, given: Arrays) -> bool:
-    """Whether the first backward kernel writes the shortcut's gradient, and the second reads that.
-
-    Behind a ReLU it is dz, unrounded, and so replaces both dy and the shortcut.
-    """
-    is_exact = "dshortcut" in given and operands["shortcut"].dtype == call.results[0].dtype
-    return is_exact and "dx" in given and call.options.activation == "relu"
-
-
 def _own_tangent(call: Call, operands: Arrays, given: Arrays) -> tuple[Array | None, Moves | None]:
     """What x and the shortcut add to y's tangent under fixed statistics, and x's moves."""
     whole: Arrays = {name: given[name] for name in ("dx", "dshortcut") if name in given}
     if not whole:
         return None, None
-    if _passes_dz(call, operands, given):
-        del whole["dshortcut"]
-        call = call.replace(options=call.options._replace(activation=None))
     x, real = operands["x"], operands["rstd"].dtype
     sums = (Slot(name, real, call.axes) for name in ("shift", "stretch"))
     local = _tangent(call.replace(results=(*call.results, *sums)), operands, whole)
@@ -82,8 +70,6 @@ def _whole_tangent(
         for name in ("dbias", "dscale"):
             moved = -factor * aligned[name]
             affine[name] = affine[name] + moved if name in affine else moved
-    if own is not None and _passes_dz(call, operands, given):
-        return _tangent(call, operands, affine | {"dshortcut": own + given["dshortcut"]})["y"]
     terms = [] if own is None else [own]
     if affine:
         terms.append(_tangent(call, operands, affine)["y"])
@@ -91,6 +77,7 @@ def _whole_tangent(
 
 
 def _tangent(call: Call, operands: Arrays, tangents: Arrays) -> Arrays:
+    call = relu.differentiated(call, operands)
     residuals = {name: operands[name] for name in kernels.residuals(call, operands)}
     return kernels.batch_norm.tangent(call, operands["x"], residuals, tangents)
 

@@ -37,7 +37,7 @@ def _drop(
     return jnp.where(keep, array, 0), keep
 
 
-def _biased(x: Array, x_bias: Array | None) -> Array:
+def biased(x: Array, x_bias: Array | None) -> Array:
     return widen(x) if x_bias is None else widen(x) + widen(x_bias)
 
 
@@ -51,7 +51,7 @@ def forward(
     key: Array | None = None,
     rate: Array | None = None,
 ) -> dict[str, Array]:
-    total, _ = _drop(rows, options, ACTIVATIONS[options.activation](_biased(x, x_bias)), key, rate)
+    total, _ = _drop(rows, options, ACTIVATIONS[options.activation](biased(x, x_bias)), key, rate)
     if gate is not None:
         total *= widen(gate)
     return {"total": total if residual is None else total + widen(residual)}
@@ -70,7 +70,7 @@ def backward(
     dx, keep = _drop(rows, options, widen(dtotal), key, rate)
     gradients = {"dresidual": widen(dtotal)}
     if x is not None:
-        z = jnp.where(keep, _biased(x, x_bias), 0)  # A dropped x may be NaN.
+        z = jnp.where(keep, biased(x, x_bias), 0)  # A dropped x may be NaN.
         gradients["dgate"] = dx * ACTIVATIONS[options.activation](z)
         if rate is not None:  # With the mask held fixed.
             drate = (

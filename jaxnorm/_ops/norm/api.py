@@ -104,9 +104,10 @@ def layer_norm(
         axis: The axis or axes to normalise, in any order.
         epsilon: 0 or more. The default, 1e-5, is PyTorch's; Flax's is 1e-6.
         scale_offset: 1.0 gives the `1 + scale` of Gemma and DiT, added in float32.
-        activation: "relu", "silu", "gelu" (the tanh form) or "gelu_exact" run in the kernel, as do
-            `jax.nn.relu`, `jax.nn.silu`, `jax.nn.gelu` and `partial(jax.nn.gelu,
-            approximate=False)`. Any other function runs after it.
+        activation: "relu", "squared_relu", "sigmoid", "silu", "gelu" (the tanh form) or
+            "gelu_exact" run in the kernel, as do `jax.nn.relu`, `jax.nn.sigmoid`, `jax.nn.silu`,
+            `jax.nn.gelu` and `partial(jax.nn.gelu, approximate=False)`. Any other function runs
+            after it.
         dtype: The result's type. The default is `x`'s.
         quantize: Makes `y` a `Quantized`. The float result then never reaches memory.
         return_stats: Whether to return the statistics too.

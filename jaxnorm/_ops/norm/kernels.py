@@ -38,6 +38,13 @@ def attributes(options: reference.NormOptions) -> dict[str, Any]:
     }
 
 
+def rms_attributes(options: reference.NormOptions, prefix: str = "") -> dict[str, Any]:
+    """For the fusions whose norm has no other options."""
+    return {
+        prefix + name: np.float64(getattr(options, name)) for name in ("epsilon", "scale_offset")
+    }
+
+
 def residuals_besides_input(options: reference.NormOptions, operands: Collection[str]) -> list[str]:
     statistics = ("mean", "correction", "rstd") if options.centered else ("rstd",)
     parameters = ("scale", "bias") if options.activation else ("scale",)

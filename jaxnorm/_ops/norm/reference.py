@@ -101,6 +101,11 @@ def affine(
     return sum((widen(a) for a in addends if a is not None), _scaled(array, options, scale))
 
 
+def rms_result(options: NormOptions, x: Array, rstd: Array, scale: Array | None) -> Array:
+    """An RMS norm's y, from what its backward pass keeps."""
+    return _scaled(Centered.of(x, rstd, None, None).normalized(), options, scale)
+
+
 def forward(
     rows: Rows,
     options: NormOptions,

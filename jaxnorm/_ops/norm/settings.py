@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
@@ -26,13 +25,18 @@ class Settings(NamedTuple):
     implementation: check.Implementation
 
     def y_slot(self, x: Array) -> Slot:
-        dtype = jnp.dtype(self.dtype or x.dtype)
-        kernel_rounds = check.is_computed_like(dtype, x) and not self.unrounded
-        return Slot("y", dtype if kernel_rounds else arithmetic_type(x.dtype))
+        real = arithmetic_type(x.dtype)
+        return Slot("y", real if self.unrounded else check.written_type(self.dtype, x))
 
     def rounded(self, y: Array, x: ArrayLike) -> Array:
         """`y` in the type that the user gets."""
         return y.astype(self.dtype or check.floats("x", x).dtype)
+
+
+def rms_options(epsilon: float, scale_offset: float) -> NormOptions:
+    """For the fusions whose norm has no other options."""
+    epsilon = check.number("epsilon", epsilon, lowest=0.0)
+    return NormOptions(False, epsilon, check.number("scale_offset", scale_offset), None)
 
 
 def settings_of(

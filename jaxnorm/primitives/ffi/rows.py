@@ -111,21 +111,23 @@ def launch(signature: Signature, call: Call, rows: Rows, operands: Arrays) -> Ar
     shape, real = first.shape, arithmetic_type(first.dtype)
     layout = _plan_layout(signature, call, rows, {name: a.shape for name, a in operands.items()})
     row, walked = layout.runs[-1], layout.runs[layout.walk_axis]
+    halves = (-2,) if Role.HALF in signature.roles.values() else ()  # Each has its own parameters.
+    columns = [1 if axis in halves else shape[axis] for axis in row]
 
-    def collapsed(array: Array) -> Array:
+    def collapsed(name: str, array: Array) -> Array:
         if array.ndim > len(shape):  # A key's words take the row's place.
             return array.reshape(*layout.collapse(array.shape[:-1])[:-1], array.shape[-1])
         # A kernel takes one value for each column, or one for the whole row.
-        if any(array.shape[axis] != 1 for axis in row):
-            array = jnp.broadcast_to(array, (*array.shape[: row[0]], *shape[row[0] :]))
+        if signature.roles[name] is Role.PARAM and any(array.shape[axis] != 1 for axis in row):
+            array = jnp.broadcast_to(array, (*array.shape[: row[0]], *columns))
         return array.reshape(layout.collapse(array.shape))
 
-    given = {name: collapsed(operands[name]) for name in call.operands}
+    given = {name: collapsed(name, operands[name]) for name in call.operands}
     if "key" in given:
         given["numbering"] = _numbering(call, rows, layout, shape)
     # The kernel sums a parameter's gradient along `walk_axis`, and `fit` along the other axes.
     sums = [slot for slot in call.results if signature.roles[slot.name] is Role.PARAM]
-    written = [Slot(slot.name, real, walked) if slot in sums else slot for slot in call.results]
+    written = [Slot(s.name, real, walked + halves) if s in sums else s for s in call.results]
     types = [jax.ShapeDtypeStruct(layout.collapse(s.shape_in(shape)), s.dtype) for s in written]
     inputs = (a.dtype.itemsize for n, a in operands.items() if signature.roles[n] is Role.FULL)
     size = workspace.for_rows(

@@ -19,7 +19,7 @@ from ..call import Arrays, Call, Program, Shape, Signature, Slot
 from ..compat import Context, Placement
 from .exchange import with_exchanges
 from .shard import ShardRows, run_on_shard
-from .specs import Placed, cheapest_spec, common_spec, shared_axes, spec_for, splits_of
+from .specs import Placed, cheapest_spec, common_spec, shared_axes, spec_for, splits_of, unsplit
 from .tilings import name_tilings
 
 
@@ -74,6 +74,15 @@ def shards_along(array: Array, axis: int) -> int:
     return math.prod(sharding.mesh.shape[name] for name in names)
 
 
+def along_whole_axis(function: Callable[[Array], Array], x: Array, axis: int) -> Array:
+    """`function(x)`, sharded like `x`. It sees `axis` gathered, if an explicit mesh splits that."""
+    if shards_along(x, axis) == 1:
+        return function(x)
+    sharding = jax.typeof(x).sharding
+    whole = sharding.update(spec=unsplit(sharding.spec, x.shape, (axis,)))
+    return jax.reshard(function(jax.reshard(x, whole)), sharding)
+
+
 def with_automatic_axes(
     function: Callable[..., Any], like: Array, out_specs: Any
 ) -> Callable[..., Any]:
@@ -96,6 +105,7 @@ def partition(
     shape = ctx.avals_in[0].shape
 
     def on_mesh(mesh: Any, spec: PartitionSpec) -> tuple[Program, Any, Any]:
+        spec = unsplit(spec, shape, signature.whole_axes)
         rows = ShardRows(shape, call.axes, spec, mesh.shape)
         if reason := rows.why_plain(signature):
             entry.update("xla", reason)

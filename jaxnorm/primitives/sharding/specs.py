@@ -22,6 +22,11 @@ def spec_for(shape: Shape, call_shape: Shape, call_spec: PartitionSpec) -> Parti
     return PartitionSpec(*(entries.get(i) if i in shared else None for i in range(len(shape))))
 
 
+def unsplit(spec: PartitionSpec, shape: Shape, axes: tuple[int, ...]) -> PartitionSpec:
+    entries = enumerate(spec_for(shape, shape, spec), -len(shape))
+    return PartitionSpec(*(None if axis in axes else entry for axis, entry in entries))
+
+
 def splits_of(spec: PartitionSpec, shape: Shape) -> Splits:
     return [tuple(jax.tree.leaves(entry)) for entry in spec_for(shape, shape, spec)]
 

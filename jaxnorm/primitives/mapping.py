@@ -10,8 +10,8 @@ from typing import Any
 from jax import Array
 from jax.interpreters import ad, batching, mlir
 
-from ..primitives import interpreters
-from ..primitives.compat import Primitive, mapped_axis_in_front
+from . import interpreters
+from .compat import Primitive, mapped_axis_in_front
 
 
 def mapped_in_front(array: Array, *others: Any) -> Array:
