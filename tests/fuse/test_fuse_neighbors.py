@@ -67,6 +67,16 @@ def test_two_inputs_with_their_biases(check):
     check(layer, (X, MATRIX, MATRIX.T, W, B), "gated_activation: x_bias, up_bias, gelu")
 
 
+def test_two_inputs_are_only_taken_from_matrix_products():
+    def choice(fn):
+        (row,) = jaxnorm.explain(jaxnorm.fuse(fn), normal(128, 128))
+        return row.reason
+
+    if jax.default_backend() == "cpu":
+        assert not choice(lambda x: silu(x @ x) * (x @ x.T))
+    assert "what computes its inputs" in choice(lambda x: x * sigmoid(1.702 * x))
+
+
 NOT_PACKED = {
     "every other column": lambda h: silu(h[..., ::2]) * h[..., 1::2],
     "overlapping": lambda h: silu(h[..., :4]) * h[..., 2:6],
