@@ -24,18 +24,19 @@ struct GatedNormForwardOp : Normalizer<Variant> {
   JAXNORM_DEVICE void operator()(Rows& rows) const {
     using Fragment = typename Rows::Fragment;
     const auto [scale, bias] = ColumnParameter::all_of(*this);
-    const auto normalize = this->for_rows(rows, scale, bias);
-    while (rows.next_row()) {
-      Fragment x = rows.read(kX), opened = rows.read(kGate);
-      Activations<Math<Real>>::with(gate.activation, [&](auto function) {
-        unrolled<Fragment::kSize>([&](int i) { opened[i] = function.value(opened[i]); });
-      });
-      if (gate.is_first) x = x.times(opened);
-      normalize(x, [&](Fragment& y) {
-        if (!gate.is_first) y = y.times(opened);
-        if (this->norm.y) rows.write(this->norm.y, y);
-      });
-    }
+    this->prepare(rows, scale, bias, [&](auto normalize) {
+      while (rows.next_row()) {
+        Fragment x = rows.read(kX), opened = rows.read(kGate);
+        Activations<Math<Real>>::with(gate.activation, [&](auto function) {
+          unrolled<Fragment::kSize>([&](int i) { opened[i] = function.value(opened[i]); });
+        });
+        if (gate.is_first) x = x.times(opened);
+        normalize(x, [&](Fragment& y) {
+          if (!gate.is_first) y = y.times(opened);
+          if (this->norm.y) rows.write(this->norm.y, y);
+        });
+      }
+    });
   }
 };
 

@@ -56,11 +56,12 @@ struct Normalizer {
   explicit Normalizer(const NormForward& norm)
       : norm(norm), epsilon(norm.epsilon), scale_offset(norm.affine.scale_offset) {}
 
-  // Loads the parameters, and gives the function `(x, take)` for each row. That calls `take(y)`,
-  // unless the row is to be skipped. `x` has zeros outside the row. Its moments are the operation's
-  // summary kSummary.
-  template <int kSummary = 0, BasicRows Rows>
-  JAXNORM_DEVICE auto for_rows(Rows& rows, ColumnParameter scales, ColumnParameter biases) const {
+  // Loads the parameters, and hands `walk` the function `(x, take)` for each row. That calls
+  // `take(y)`, unless the row is to be skipped. `x` has zeros outside the row, and may be changed.
+  // Its moments are the operation's summary kSummary.
+  template <int kSummary = 0, BasicRows Rows, typename Walk>
+  JAXNORM_DEVICE void prepare(Rows& rows, ColumnParameter scales, ColumnParameter biases,
+                              Walk walk) const {
     using Fragment = typename Rows::Fragment;
     const bool centered = Variant::centered(norm.centered);
     const auto bias = columns_if<Variant::kHasBias>(rows, biases);
@@ -69,7 +70,7 @@ struct Normalizer {
     const RowWriter<Rows, Real, 4> stats(rows, {norm.stats.mean.data, norm.stats.correction.data,
                                                 norm.stats.rstd.data, norm.variance.data});
 
-    return [=, this, &rows](Fragment x, auto take) {
+    walk([&](Fragment& x, auto take) {
       Moments<Real> moments;
       const auto measure = [&] { return fragment_moments(rows, x, centered, count); };
       if (!rows.template reduce<kSummary>(moments, measure)) return;
@@ -102,16 +103,20 @@ struct Normalizer {
         });
       }
       take(y);
-    };
+    });
   }
 
   // The whole walk, from `load()` to the epilogue.
   template <BasicRows Rows, typename Load>
   JAXNORM_DEVICE void normalize(Rows& rows, ColumnParameter scales, ColumnParameter biases,
                                 Load load) const {
-    const auto normalize_row = for_rows(rows, scales, biases);
-    const typename Epilogue::template Stage<Rows> epilogue(rows, norm);
-    while (rows.next_row()) normalize_row(load(), [&](auto& y) { epilogue(rows, y); });
+    prepare(rows, scales, biases, [&](auto normalize_row) {
+      const typename Epilogue::template Stage<Rows> epilogue(rows, norm);
+      while (rows.next_row()) {
+        auto x = load();
+        normalize_row(x, [&](auto& y) { epilogue(rows, y); });
+      }
+    });
   }
 };
 

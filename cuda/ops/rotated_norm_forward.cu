@@ -21,13 +21,15 @@ struct RotatedNormForwardOp : Normalizer<Variant> {
   template <FullRows Rows>
   JAXNORM_DEVICE void operator()(Rows& rows) const {
     const auto [scale, bias, cos, sin] = ColumnParameter::all_of(*this);
-    const auto normalize = this->for_rows(rows, scale, bias);
     const Rotator<Rows> rotator(rows, rotation, cos, sin);
-    while (rows.next_row()) {
-      normalize(rows.read(kX), [&](const auto& z) {
-        if (this->norm.y) rows.write(this->norm.y, rotator.rotated(rows, z));
-      });
-    }
+    this->prepare(rows, scale, bias, [&](auto normalize) {
+      while (rows.next_row()) {
+        auto x = rows.read(kX);
+        normalize(x, [&](const auto& z) {
+          if (this->norm.y) rows.write(this->norm.y, rotator.rotated(rows, z));
+        });
+      }
+    });
   }
 };
 

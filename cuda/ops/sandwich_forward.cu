@@ -27,19 +27,30 @@ struct SandwichForwardOp {
 
   template <BasicRows Rows>
   JAXNORM_DEVICE void operator()(Rows& rows) const {
-    using Fragment = typename Rows::Fragment;
     const auto [inner_scale, inner_bias, outer_scale, outer_bias] = ColumnParameter::all_of(*this);
-    const auto normalize_x = inner.template for_rows<0>(rows, inner_scale, inner_bias);
-    const auto normalize_total = outer.template for_rows<1>(rows, outer_scale, outer_bias);
+    inner.template prepare<0>(rows, inner_scale, inner_bias,
+                              [&, scale = outer_scale, bias = outer_bias](auto normalize_x) {
+                                outer.template prepare<1>(
+                                    rows, scale, bias, [&](auto normalize_total) {
+                                      walk(rows, normalize_x, normalize_total);
+                                    });
+                              });
+  }
+
+  template <BasicRows Rows, typename Inner, typename Outer>
+  JAXNORM_DEVICE void walk(Rows& rows, Inner normalize_x, Outer normalize_total) const {
+    using Fragment = typename Rows::Fragment;
     const auto write_y = [&](const Fragment& y) {
       if (outer.norm.y) rows.write(outer.norm.y, y);
     };
     while (rows.next_row()) {
-      normalize_x(rows.read(kX), [&](Fragment& sum) {
+      Fragment x = rows.read(kX);
+      normalize_x(x, [&](Fragment& sum) {
         const Fragment residual = rows.read(kResidual);
         unrolled<Fragment::kSize>([&](int i) { sum[i] += residual[i]; });
         if (total) rows.write(total, sum);
-        normalize_total(sum.template rounded<Types>(outer.norm.x.dtype), write_y);
+        Fragment rounded = sum.template rounded<Types>(outer.norm.x.dtype);
+        normalize_total(rounded, write_y);
       });
     }
   }
