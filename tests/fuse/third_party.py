@@ -60,7 +60,7 @@ TRANSFORMERS = {
     "llama": (
         "FlaxLlamaForCausalLM",
         {"intermediate_size": 64, "max_position_embeddings": 64},
-        {"rms_norm": 1, "add_rms_norm": 2, "softmax": 1},
+        {"rms_norm": 1, "add_rms_norm": 2, "softmax": 1, "gated_activation": 1},
     ),
     "t5": (
         "FlaxT5ForConditionalGeneration",
@@ -111,7 +111,8 @@ def test_diffusers(kernels):
 
     shapes = jax.eval_shape(model.init_weights, jax.random.key(0))
     norms = {"group_norm": 12, "layer_norm": 1, "add_layer_norm": 2}
-    prove(kernels, loss, random_like(shapes), norms | {"softmax": 2, "bias_act_dropout": 1})
+    others = {"softmax": 2, "bias_act_dropout": 1, "gated_activation": 1}
+    prove(kernels, loss, random_like(shapes), norms | others)
 
 
 def test_keras(kernels, monkeypatch, tmp_path):

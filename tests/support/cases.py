@@ -161,7 +161,9 @@ def _textbook_with_given_stats(x, scale, mean, root):
 
 
 def _packed_gate(x, up, bias, **keywords):
-    packed, bias = jnp.concatenate([up, x], -1), bias[None, None]
+    # On an explicit mesh, `concatenate` refuses a replicated operand beside a sharded one.
+    halves = up + jnp.zeros_like(x), x + jnp.zeros_like(up)
+    packed, bias = jnp.concatenate(halves, -1), bias[None, None]
     return (biased_gate(packed, None, bias, activation="gelu", up_first=True, **keywords),)
 
 
