@@ -57,9 +57,10 @@ endfunction()
 
 # Both back ends have a file of each of these names in ops/.
 foreach(operation norm add_norm gated_norm rotated_norm sandwich gate dropout softmax cross_entropy
-                  column_norm inner_softmax)
+                  soft_cross_entropy column_norm inner_softmax)
   list(APPEND operations ${operation}_forward ${operation}_backward)
 endforeach()
+list(APPEND operations cross_entropy_with_gradient)
 
 add_subdirectory(cpu)
 

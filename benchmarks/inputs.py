@@ -24,6 +24,7 @@ def draw(kinds: Sequence[str], shape: tuple[int, ...], dtype: Any) -> list[Array
     types = {
         "activation": (shape, dtype),
         "skip": (shape, dtype),
+        "soft_labels": (shape, dtype),
         "parameter": (shape[-1:], real),
         "table": ((*shape[1:-2], 1, shape[-1] // 2), real),  # For each position, not each head.
         "of_axis_0": (shape[:1], real),

@@ -160,6 +160,12 @@ OPERATIONS = {
         jaxnorm.cross_entropy,
         {"plain": plain.cross_entropy},
     ),
+    "soft_cross_entropy": Operation(
+        ("activation", "soft_labels"),
+        (2, 5),
+        jaxnorm.cross_entropy,
+        {"plain": plain.soft_cross_entropy},
+    ),
     "group_norm_silu": Operation(
         _AFFINE,
         (2, 5),

@@ -105,6 +105,10 @@ def log_softmax(x: Array) -> Array:
     return jax.nn.log_softmax(_wide(x)).astype(x.dtype)
 
 
+def soft_cross_entropy(logits: Array, labels: Array) -> Array:
+    return -(labels * jax.nn.log_softmax(_wide(logits))).sum(-1)
+
+
 def cross_entropy(logits: Array, labels: Array) -> Array:
     picked = jnp.take_along_axis(logits, labels[..., None], -1)[..., 0]
     return jax.nn.logsumexp(_wide(logits), -1) - _wide(picked)

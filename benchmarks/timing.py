@@ -19,7 +19,7 @@ Program = Callable[[], Any]
 Key = TypeVar("Key", bound=Hashable)
 _GPU_REPEATS = 9
 _CPU_ROUNDS, _CALLS_IN_ROUND = 5, 5
-_FEWEST_TURNS, _STEPS_IN_TURN = 5, 6
+_FEWEST_TURNS = 5
 
 
 class Timing(NamedTuple):
@@ -61,7 +61,9 @@ def measure(programs: Mapping[Key, Program]) -> dict[Key, Timing]:
     return _kernel_times(programs) if on_gpu() else _wall_times(programs)
 
 
-def step_times(programs: Mapping[Key, Program], seconds: float) -> dict[Key, list[float]]:
+def step_times(
+    programs: Mapping[Key, Program], seconds: float, steps_in_turn: int = 6
+) -> dict[Key, list[float]]:
     """A step's wall time in each turn, with the host running ahead as in a training loop.
 
     The programs take turns until `seconds` have passed.
@@ -73,10 +75,10 @@ def step_times(programs: Mapping[Key, Program], seconds: float) -> dict[Key, lis
     while turns < _FEWEST_TURNS or time.perf_counter() < end:
         for key in order:
             start = time.perf_counter()
-            for _ in range(_STEPS_IN_TURN - 1):
+            for _ in range(steps_in_turn - 1):
                 programs[key]()  # Dropped at once: six sets of gradients might not fit.
             jax.block_until_ready(programs[key]())
-            times[key].append((time.perf_counter() - start) / _STEPS_IN_TURN)
+            times[key].append((time.perf_counter() - start) / steps_in_turn)
         order, turns = order[1:] + order[:1], turns + 1  # None always has the coolest card.
     return times
 

@@ -80,6 +80,7 @@ _EAGER: dict[str, Function] = {
     "causal_softmax": _causal_softmax,
     "log_softmax": lambda x: x.log_softmax(-1),
     "cross_entropy": lambda x, labels: functional.cross_entropy(x, labels, reduction="none"),
+    "soft_cross_entropy": partial(functional.cross_entropy, reduction="none"),
     "group_norm_silu": _channels_last(_group_norm_silu),
     "group_norm_silu_nchw": _group_norm_silu,
     "instance_norm": _channels_last(

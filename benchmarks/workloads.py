@@ -91,6 +91,7 @@ SUITES = {
         *_rows("sandwich", [1152, 3584]),
         *_each("rms_norm_rope", [(1024, 32, 64), (1024, 16, 128), (1024, 8, 256)]),
     ),
+    "soft_labels": _rows("soft_cross_entropy", [1000, 128256]),
     "small": [
         *(
             Workload(name, (rows, 4096))

@@ -50,22 +50,21 @@ struct ExpSum {
   JAXNORM_INLINE Real saved_log_sum() const { return greater(log_of(sum), kLowest<Real>); }
 };
 
-// With label smoothing, the loss also needs the mean logit. As a distance below the maximum, that
-// loses nothing to an offset which all logits share. Half of such a distance cannot overflow.
+// A loss also needs a weighted sum of the logits. As distances below the maximum, they lose nothing
+// to an offset which all share. Half of such a distance cannot overflow.
 template <typename Real>
 struct ClassSums {
   ExpSum<Real> exps;
-  Real share = 0;     // Of the row that this run covers.
-  Real half_gap = 0;  // The sum of (maximum - logit) / 2 / width.
+  Real mass = 0;      // The sum of the weights.
+  Real half_gap = 0;  // The sum of weight * (maximum - logit) / 2.
 
   JAXNORM_INLINE Real half_gap_below(Real maximum) const {
-    return share > 0 ? half_gap + share * (maximum / 2 - exps.maximum / 2) : 0;
+    return half_gap + mass * (maximum / 2 - exps.maximum / 2);
   }
 
   JAXNORM_INLINE friend ClassSums merge(ClassSums a, ClassSums b) {
     const ExpSum<Real> exps = merge(a.exps, b.exps);
-    return {exps, a.share + b.share,
-            a.half_gap_below(exps.maximum) + b.half_gap_below(exps.maximum)};
+    return {exps, a.mass + b.mass, a.half_gap_below(exps.maximum) + b.half_gap_below(exps.maximum)};
   }
 };
 

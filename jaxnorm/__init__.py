@@ -17,6 +17,7 @@ from ._ops.cross_entropy.api import cross_entropy
 from ._ops.dropout.api import bias_act_dropout, dropout, dropout_add, dropout_mask
 from ._ops.gate.api import gated_activation
 from ._ops.gated_norm.api import gated_rms_norm
+from ._ops.linear_loss.api import linear_cross_entropy
 from ._ops.moments.api import mean, std, var, var_mean
 from ._ops.norm.api import layer_norm, rms_norm
 from ._ops.rope.api import rms_norm_rope
@@ -51,6 +52,7 @@ __all__ = [
     "group_norm",
     "instance_norm",
     "layer_norm",
+    "linear_cross_entropy",
     "log_softmax",
     "mean",
     "rms_norm",

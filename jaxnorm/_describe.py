@@ -25,8 +25,9 @@ _OPERANDS = {
     "where": "where",
     "last_key": "causal",
     "shortcut": "shortcut",
+    "dsquare": "z_loss",
 }
-_OPTIONS = ("gate_first", "soft_cap", "smoothing", "quantize")
+_OPTIONS = ("gate_first", "soft_labels", "soft_cap", "smoothing", "quantize")
 
 
 def source_of(locations: Sequence[Any]) -> str:
@@ -58,6 +59,6 @@ def neighbors_in(entry: Entry) -> str:
 def _flattened(options: Any) -> dict[str, Any]:
     """A fusion's options include those of its parts."""
     fields = options._asdict()
-    for part in ("dropout", "norm"):
+    for part in ("dropout", "norm", "loss"):
         fields |= fields[part]._asdict() if part in fields else {}
     return fields

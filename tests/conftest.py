@@ -19,6 +19,7 @@ pytest.register_assert_rewrite(
     "oracle_norm",
     "oracle_dropout",
     "oracle_softmax",
+    "oracle_head",
     "oracle_channels",
     "oracle_moments",
     "oracle_neighbors",

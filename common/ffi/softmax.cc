@@ -45,16 +45,29 @@ SavedExpSums saved_operands(RowCall& call) {
   return saved;
 }
 
-Classes read_classes(RowCall& call, SavedExpSums saved) {
+Classes read_classes(RowCall& call, Buffer labels, SavedExpSums saved) {
   const Classes classes{.layout = call.layout(),
                         .logits = call.operand("logits", kFull, call.floats()),
-                        .labels = call.operand("labels", kPerRow, Dtype::kInt32),
+                        .labels = labels,
                         .soft_cap = read_soft_cap(call),
                         .smoothing = call.attribute<double>("smoothing"),
-                        .ignore_index = call.attribute<int64_t>("ignore_index"),
                         .saved = saved};
   Call::require(classes.logits && classes.labels, "logits or labels", "is missing");
   return classes;
+}
+
+Buffer integer_labels(RowCall& call) { return call.operand("labels", kPerRow, Dtype::kInt32); }
+Buffer soft_labels(RowCall& call) { return call.operand("labels", kFull, call.floats()); }
+
+Classes read_ignoring_classes(RowCall& call, SavedExpSums saved) {
+  Classes classes = read_classes(call, integer_labels(call), saved);
+  classes.ignore_index = call.attribute<int64_t>("ignore_index");
+  return classes;
+}
+
+Losses read_losses(RowCall& call) {
+  return {call.result("loss", kPerRow, call.real()), call.result("logsumexp", kPerRow, call.real()),
+          call.result("mass", kPerRow, call.real())};
 }
 
 }  // namespace
@@ -88,19 +101,47 @@ SoftmaxBackward read_softmax_backward(RowCall& call, bool log) {
 }
 
 CrossEntropyForward read_cross_entropy_forward(RowCall& call) {
-  return {.classes = read_classes(call, saved_results(call)),
+  return {.classes = read_ignoring_classes(call, saved_results(call)),
           .loss = call.result("loss", kPerRow, call.real()),
           .logsumexp = call.result("logsumexp", kPerRow, call.real())};
 }
 
 CrossEntropyBackward read_cross_entropy_backward(RowCall& call) {
-  const Classes classes = read_classes(call, saved_operands(call));
+  const Classes classes = read_ignoring_classes(call, saved_operands(call));
   const CrossEntropyBackward loss{.classes = classes,
                                   .dloss = call.operand("dloss", kPerRow, call.real()),
                                   .dlogsumexp = call.operand("dlogsumexp", kPerRow, call.real()),
                                   .dlogits = call.result("dlogits", kFull, classes.logits.dtype)};
   Call::require(bool{loss.dlogits}, "dlogits", "is missing");
   return loss;
+}
+
+SoftCrossEntropyForward read_soft_cross_entropy_forward(RowCall& call) {
+  return {read_classes(call, soft_labels(call), saved_results(call)), read_losses(call)};
+}
+
+SoftCrossEntropyBackward read_soft_cross_entropy_backward(RowCall& call) {
+  const Classes classes = read_classes(call, soft_labels(call), saved_operands(call));
+  const SoftCrossEntropyBackward loss{
+      .classes = classes,
+      .mass = call.operand("mass", kPerRow, call.real()),
+      .dloss = call.operand("dloss", kPerRow, call.real()),
+      .dlogsumexp = call.operand("dlogsumexp", kPerRow, call.real()),
+      .dlogits = call.result("dlogits", kFull, classes.logits.dtype),
+      .dlabels = call.result("dlabels", kFull, classes.labels.dtype)};
+  Call::require(bool{loss.mass}, "a saved statistic", "is missing");
+  return loss;
+}
+
+CrossEntropyWithGradient read_cross_entropy_with_gradient(RowCall& call) {
+  const Classes classes = read_classes(call, integer_labels(call), {});
+  return {.classes = classes,
+          .bias = call.parameter("bias", call.floats()),
+          .dloss = call.operand("dloss", kPerRow, call.real()),
+          .dlogsumexp = call.operand("dlogsumexp", kPerRow, call.real()),
+          .dsquare = call.operand("dsquare", kPerRow, call.real()),
+          .losses = read_losses(call),
+          .dlogits = call.result("dlogits", kFull, classes.logits.dtype)};
 }
 
 }  // namespace jaxnorm

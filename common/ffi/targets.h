@@ -6,6 +6,7 @@
 #pragma once
 
 #include "common/column_norm.h"
+#include "common/cross_entropy.h"
 #include "common/ffi/column_call.h"
 #include "common/ffi/row_call.h"
 #include "common/gate.h"
@@ -33,6 +34,9 @@ SoftmaxForward read_softmax_forward(RowCall& call, bool log);
 SoftmaxBackward read_softmax_backward(RowCall& call, bool log);
 CrossEntropyForward read_cross_entropy_forward(RowCall& call);
 CrossEntropyBackward read_cross_entropy_backward(RowCall& call);
+SoftCrossEntropyForward read_soft_cross_entropy_forward(RowCall& call);
+SoftCrossEntropyBackward read_soft_cross_entropy_backward(RowCall& call);
+CrossEntropyWithGradient read_cross_entropy_with_gradient(RowCall& call);
 ColumnNormForward read_column_norm_forward(ColumnCall& call, ColumnNorm kind);
 ColumnNormBackward read_column_norm_backward(ColumnCall& call, ColumnNorm kind);
 InnerSoftmaxForward read_inner_softmax_forward(ColumnCall& call, bool log);
@@ -80,6 +84,9 @@ void for_each_target(Visit visit) {
   add("log_softmax_backward", Reader<read_softmax_backward, true>{});
   add("cross_entropy_forward", Reader<read_cross_entropy_forward>{});
   add("cross_entropy_backward", Reader<read_cross_entropy_backward>{});
+  add("soft_cross_entropy_forward", Reader<read_soft_cross_entropy_forward>{});
+  add("soft_cross_entropy_backward", Reader<read_soft_cross_entropy_backward>{});
+  add("cross_entropy_with_gradient", Reader<read_cross_entropy_with_gradient>{});
 
   using enum ColumnNorm;
   add("group_norm_forward", Reader<read_column_norm_forward, kGroups>{});

@@ -1,5 +1,5 @@
 // Cross-entropy, backward.
-#include "cpu/ops/logits.h"
+#include "cpu/ops/classes.h"
 #include "cpu/ops/ops.h"
 
 namespace jaxnorm::cpu {
@@ -9,35 +9,15 @@ namespace {
 template <typename Real>
 void walk_rows(RowWalk<Real, 1, true>& walk, const CrossEntropyBackward& loss) {
   const Classes& classes = loss.classes;
-  const Real smoothing = classes.smoothing, spread = classes.smoothing / classes.layout.width;
-  const SoftCap<Real> cap(classes.soft_cap);
-  Input<Real> input(classes.logits);
+  const Smoothing<Real> smoothing(classes);
+  ClassLogits<Real> logits(walk, classes);
 
   while (walk.next_row()) {
-    const Real maximum = walk.number(classes.saved.maximum);
-    const Real shift = walk.number(classes.saved.log_sum) * -kLog2E<Real>;
     const int32_t label = classes.labels.as<int32_t>()[walk.row()];
-    const ClassWeights<Real> weights(classes, smoothing, spread, label, walk.number(loss.dloss),
+    const ClassWeights<Real> weights(classes, smoothing, label, walk.number(loss.dloss),
                                      walk.number(loss.dlogsumexp));
-    walk.for_tiles([&](Tile tile) {
-      const auto write = [&](auto value) { walk.write(loss.dlogits, tile, value); };
-      if (weights.is_zero) return write([](auto) { return Vector<Real>{}; });
-      const Real* x = input(tile);
-      const int place = greater<int64_t>(-1, lesser<int64_t>(label - tile.column, kTileWidth));
-      const auto gradient = [=](auto at, Vector<Real> z) {
-        const auto p = Math<Real>::exp2((z - maximum) * kLog2E<Real> + shift);
-        Vector<Real> d = p * weights.of_probability - weights.of_class;
-        if (static_cast<unsigned>(place - at.index) < kLanes<Real>) {
-          d = lane_numbers<Real>() == place - at.index ? d - weights.of_label : d;
-        }
-        return d;
-      };
-      if (!cap) return write([=](auto at) { return gradient(at, at(x)); });
-      write([=](auto at) {
-        const Vector<Real> z = cap(at(x));
-        return gradient(at, z) * cap.slope_at(z);
-      });
-    });
+    write_gradient(walk, loss.dlogits, logits, walk.number(classes.saved.maximum),
+                   walk.number(classes.saved.log_sum), label, weights);
   }
 }
 
@@ -48,13 +28,8 @@ template <>
 void run<JAXNORM_ISA::kIsa>(const CrossEntropyBackward& loss, Workspace workspace,
                             const Threads& threads) {
   using namespace JAXNORM_ISA;
-  const RowJob job{.layout = loss.classes.layout,
-                   .arithmetic = arithmetic_type(loss.dlogits.dtype),
-                   .inputs = {&loss.classes.logits, 1},
-                   .sums = {},
-                   .summaries = 0};
-  run_rows<walk_rows<float>, walk_rows<double>>(
-      loss, job, workspace, threads.keeping_subnormals(loss.classes.soft_cap > kHugeCap));
+  const Buffer inputs[] = {loss.classes.logits};
+  run_classes<walk_rows<float>, walk_rows<double>>(loss, inputs, 0, workspace, threads);
 }
 
 }  // namespace jaxnorm::cpu

@@ -84,6 +84,15 @@ struct Runs {
   JAXNORM_DEVICE static int first_column(int rank) {
     return ((rank & -kLanes) * kPacks + (rank & (kLanes - 1))) * kPackSize;
   }
+
+  // Calls `body(i)` if the thread's element i lies this far beyond its first column.
+  template <typename Body>
+  JAXNORM_DEVICE static void at_distance(uint64_t distance, Body body) {
+    if (distance >= kPacks * kPackStride || distance % kPackStride >= kPackSize) return;
+    unrolled<kPacks * kPackSize>([&](int i) {
+      if (static_cast<int>(distance) == i / kPackSize * kPackStride + i % kPackSize) body(i);
+    });
+  }
 };
 
 // A bit for each element of the pack at `column` whose own column is from 0 to below `end`.

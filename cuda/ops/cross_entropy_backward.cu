@@ -21,14 +21,10 @@ struct CrossEntropyBackwardOp {
 
   CrossEntropyBackward loss;
   SoftCap<Real> cap;
-  Real smoothing;
-  Real spread;
+  Smoothing<Real> smoothing;
 
   explicit CrossEntropyBackwardOp(const CrossEntropyBackward& loss)
-      : loss(loss),
-        cap(loss.classes.soft_cap),
-        smoothing(loss.classes.smoothing),
-        spread(loss.classes.smoothing / loss.classes.layout.width) {}
+      : loss(loss), cap(loss.classes.soft_cap), smoothing(loss.classes) {}
 
   template <WalkingRows Rows>
   JAXNORM_DEVICE void operator()(Rows& rows) const {
@@ -42,7 +38,7 @@ struct CrossEntropyBackwardOp {
       const auto numbers = saved.read(rows);
       const int32_t label = labels.read(rows)[0];
       const Real maximum = numbers[0], shift = numbers[1] * -kLog2E<Real>;
-      const ClassWeights<Real> weights(classes, smoothing, spread, label, numbers[2], numbers[3]);
+      const ClassWeights<Real> weights(classes, smoothing, label, numbers[2], numbers[3]);
       const auto gradients = [&](auto logit) {
         Fragment d;
         unrolled<Fragment::kSize>([&](int i) {

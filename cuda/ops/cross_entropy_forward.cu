@@ -13,6 +13,7 @@ struct CrossEntropyForwardOp {
   using Types = StoredTypes;
   using Real = typename Types::Real;
   using Summary = ClassSums<Real>;
+  enum { kLogits, kInputs };
 
   CrossEntropyForward loss;
   SoftCap<Real> cap;
@@ -24,7 +25,7 @@ struct CrossEntropyForwardOp {
         per_class(loss.classes.smoothing > 0 ? 1.0 / loss.classes.layout.width : 0) {}
 
   template <typename Fragment>
-  JAXNORM_DEVICE void add(Summary& sums, Fragment& z, uint32_t inside) const {
+  JAXNORM_DEVICE void add(Summary& sums, uint32_t inside, Fragment z) const {
     constexpr int kSize = Fragment::kSize;
     const bool whole = __popc(inside) == kSize;
     if (cap) unrolled<kSize>([&](int i) { z[i] = cap.logit(cap.tanh(z[i])); });
@@ -37,7 +38,7 @@ struct CrossEntropyForwardOp {
       sums.half_gap = sums.half_gap_below(maximum) + sum_of<kSize>([&](int i) {
                         return fma(z[i], Real{-0.5}, maximum / 2) * per_class;
                       });
-      sums.share += __popc(inside) * per_class;
+      sums.mass += __popc(inside) * per_class;
     }
     sums.exps = {maximum, fma(sums.exps.sum, exp_below(sums.exps.maximum, maximum), sum)};
   }

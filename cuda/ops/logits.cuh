@@ -61,20 +61,34 @@ struct LogitsSource : Logits {
 
 namespace jaxnorm {
 
-// Overloads team.cuh's. Finding the maximum first takes one exponential, where merging takes two at
-// each step. It is in ExpSum's namespace for argument-dependent lookup.
+template <typename Real, typename Combine>
+JAXNORM_DEVICE Real across_lanes(Real number, int lanes, Combine combine) {
+#pragma unroll
+  for (int distance = 1; distance < gpu::kWarpSize; distance *= 2) {
+    if (distance < lanes) number = combine(number, gpu::shuffle_xor(number, distance));
+  }
+  return number;
+}
+
+template <typename Real>
+JAXNORM_DEVICE Real sum_lanes(Real number, int lanes) {
+  return across_lanes(number, lanes, [](Real a, Real b) { return a + b; });
+}
+
+// These overload team.cuh's. Finding the maximum first takes one exponential, where merging takes
+// two at each step. They are in ExpSum's namespace for argument-dependent lookup.
 template <typename Real>
 JAXNORM_DEVICE ExpSum<Real> merge_lanes(ExpSum<Real> value, int lanes) {
-  const auto across = [&](Real number, auto combine) {
-#pragma unroll
-    for (int distance = 1; distance < gpu::kWarpSize; distance *= 2) {
-      if (distance < lanes) number = combine(number, gpu::shuffle_xor(number, distance));
-    }
-    return number;
-  };
-  const Real maximum = across(value.maximum, [](Real a, Real b) { return fmax(a, b); });
+  const Real maximum =
+      across_lanes(value.maximum, lanes, [](Real a, Real b) { return fmax(a, b); });
   const Real sum = gpu::rounded_product(value.sum, gpu::exp_below(value.maximum, maximum));
-  return {maximum, across(sum, [](Real a, Real b) { return a + b; })};
+  return {maximum, sum_lanes(sum, lanes)};
+}
+
+template <typename Real>
+JAXNORM_DEVICE ClassSums<Real> merge_lanes(ClassSums<Real> value, int lanes) {
+  const ExpSum<Real> exps = merge_lanes(value.exps, lanes);
+  return {exps, sum_lanes(value.mass, lanes), sum_lanes(value.half_gap_below(exps.maximum), lanes)};
 }
 
 }  // namespace jaxnorm

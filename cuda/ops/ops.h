@@ -2,6 +2,7 @@
 #pragma once
 
 #include "common/column_norm.h"
+#include "common/cross_entropy.h"
 #include "common/gate.h"
 #include "common/norm.h"
 #include "common/rms_fusions.h"
@@ -36,6 +37,9 @@ void run(const SoftmaxForward& softmax, Workspace workspace, Stream stream);
 void run(const SoftmaxBackward& softmax, Workspace workspace, Stream stream);
 void run(const CrossEntropyForward& loss, Workspace workspace, Stream stream);
 void run(const CrossEntropyBackward& loss, Workspace workspace, Stream stream);
+void run(const CrossEntropyWithGradient& loss, Workspace workspace, Stream stream);
+void run(const SoftCrossEntropyForward& loss, Workspace workspace, Stream stream);
+void run(const SoftCrossEntropyBackward& loss, Workspace workspace, Stream stream);
 void run(const ColumnNormForward& norm, Workspace workspace, Stream stream);
 void run(const ColumnNormBackward& norm, Workspace workspace, Stream stream);
 void run(const InnerSoftmaxForward& softmax, Workspace workspace, Stream stream);

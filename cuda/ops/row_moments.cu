@@ -44,11 +44,12 @@ struct MomentsReduction {
   using Types = StoredTypes;
   using Real = typename Types::Real;
   using Summary = Moments<Real>;
+  enum { kX, kInputs };
 
   ColumnNormForward problem;
 
   template <typename Fragment>
-  JAXNORM_DEVICE void add(Summary& moments, Fragment& x, uint32_t inside) const {
+  JAXNORM_DEVICE void add(Summary& moments, uint32_t inside, Fragment x) const {
     rarely(inside != Fragment::kEveryElement, [&] { x.mask(inside, 0); });
     const auto power_sums = [&](auto term) {
       PowerSums<Real> chain[2] = {};  // Two chains halve the latency.

@@ -71,7 +71,14 @@ class DirectRows {
     return bits & load_flags<kPacks>(source, kPackStride, [&](int p) { return is_live(p); });
   }
 
+  template <typename Body>
+  JAXNORM_DEVICE void at_column(int64_t column, Body body) const {
+    Places::at_distance(column - first_, body);
+  }
+
   JAXNORM_DEVICE bool next_row() { return ++visits_ == 1; }
+  JAXNORM_DEVICE bool has_next_row() const { return visits_ == 0 && has_row(); }
+  JAXNORM_DEVICE int64_t next_row_index() const { return row_; }
   JAXNORM_DEVICE bool has_row() const { return kHasTiles || row_ < plan_.rows; }
   JAXNORM_DEVICE int64_t row() const { return row_; }
   JAXNORM_DEVICE Team<Real>& team() { return team_; }

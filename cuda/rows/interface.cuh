@@ -54,12 +54,14 @@ class ColumnParameter {
 template <typename Rows, typename Summary = PowerSums<typename Rows::Real>>
 concept BasicRows =
     requires(Rows rows, ColumnParameter parameter, Buffer result, typename Rows::Fragment values,
-             Summary summary, Summary (*of_cluster)()) {
+             Summary summary, Summary (*of_cluster)(), void (*body)(int)) {
       rows.columns(parameter);
       rows.factors(parameter, 0);
       rows.kept(parameter);
       rows.next_row();
       rows.row();
+      rows.next_row_index();
+      rows.at_column(0, body);
       rows.read(0);
       rows.inside();
       rows.team();
@@ -68,16 +70,12 @@ concept BasicRows =
       rows.write(result, values);
     };
 
-// For kinds whose threads take many rows. They can sum columns, and load the next row's statistics
-// early.
+// For kinds whose threads take many rows. They can sum columns.
 template <typename Rows>
-concept WalkingRows =
-    BasicRows<Rows> && requires(Rows rows, typename Rows::Fragment values, void (*body)(int)) {
-      rows.next_row_index();
-      rows.fill_overhang(values, 0);
-      rows.at_column(0, body);
-      rows.store_sum(0, values);
-    };
+concept WalkingRows = BasicRows<Rows> && requires(Rows rows, typename Rows::Fragment values) {
+  rows.fill_overhang(values, 0);
+  rows.store_sum(0, values);
+};
 
 // Only pipelined kernels know a thread's place in the dropout mask, write bytes, and can move
 // values along a row.

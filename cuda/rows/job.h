@@ -29,6 +29,9 @@ enum class RowOp {
   kSoftmaxBackward,
   kCrossEntropyForward,
   kCrossEntropyBackward,
+  kCrossEntropyWithGradient,
+  kSoftCrossEntropyForward,
+  kSoftCrossEntropyBackward,
   kMomentsForward,
   kMomentsBackward,
 };

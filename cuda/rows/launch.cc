@@ -182,7 +182,8 @@ struct Launcher {
   }
 
   void operator()(const RowReduceTiling& tiling) const {
-    RowReducePlan plan{job.inputs[0], layout.rows(), layout.width, tiling, nullptr};
+    RowReducePlan plan{{}, layout.rows(), layout.width, tiling, nullptr};
+    std::ranges::copy(job.inputs, plan.inputs);
     const int64_t chunks = plan.rows * tiling.chunks;
     if (tiling.chunks > 1) plan.chunk_summaries = workspace.take(chunks * kernels.summary_bytes);
     launch_with(kernel, {ceil_div<int64_t>(chunks * tiling.team, tiling.threads), tiling.threads},

@@ -100,8 +100,10 @@ RowKernels kernels_of() {
 template <typename Reduction>
 RowKernels with_reductions(RowKernels kernels) {
   using Problem = typename Reduction::Problem;
-  kernels.at({RowKernel::kThreadRowReduce}) =
-      kAddress<Problem, jaxnorm_thread_row_reduce<Reduction>>;
+  if constexpr (Reduction::kInputs == 1) {
+    kernels.at({RowKernel::kThreadRowReduce}) =
+        kAddress<Problem, jaxnorm_thread_row_reduce<Reduction>>;
+  }
   kernels.at({RowKernel::kRowReduce}) = kAddress<Problem, jaxnorm_row_reduce<Reduction>>;
   kernels.merge[0] = kAddress<Problem, jaxnorm_merge_chunks<Reduction>>;
   kernels.summary_bytes = sizeof(typename Reduction::Summary);

@@ -76,12 +76,7 @@ class PipelinedRows {
   // Calls `body(i)` if element i is in this column.
   template <typename Body>
   JAXNORM_DEVICE void at_column(int64_t column, Body body) const {
-    const uint64_t distance = column - first_column();
-    if (distance > Columns::distance(Fragment::kSize - 1) || distance % kPackStride >= kPackSize)
-      return;
-    unrolled<Fragment::kSize>([&](int i) {
-      if (static_cast<int>(distance) == Columns::distance(i)) body(i);
-    });
+    Runs<kPacks, kQuad ? kMinTeam : kRunLanes>::at_distance(column - first_column(), body);
   }
 
   // The thread's place in the array: its indices along the walk axis start at `first_step()`.

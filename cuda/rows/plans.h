@@ -113,7 +113,7 @@ struct ThreadRowReducePlan {
 };
 
 struct RowReducePlan {
-  Buffer x;
+  Buffer inputs[kRequiredInputs];
   int64_t rows;
   int64_t width;
   RowReduceTiling tiling;

@@ -11,28 +11,22 @@
 
 namespace jaxnorm::gpu {
 
+// It also has `add(summary, inside, values...)`, which takes a fragment of each input, of which the
+// values count whose bit is in `inside`.
 // Only a kernel may check it: for clang, device functions do not exist in host code.
 template <typename Op>
-concept RowReduction = requires(const Op op, typename Op::Summary summary,
-                                Values<typename Op::Real, 1> values, int64_t row) {
+concept RowReduction = requires(const Op op, typename Op::Summary summary, int64_t row) {
   typename Op::Problem;
   typename Op::Types;
-  op.add(summary, values, 0xffu);  // Takes the values whose bit is set.
+  requires Op::kInputs == 1 || Op::kInputs == 2;
   // One thread finishes the row. What it needs for that, `look_up` loads while the row is read.
   op.finish(row, summary, op.look_up(row));
 };
 
 // A thread's packs of one chunk, a batch at a time. Columns count from the chunk's first pack.
-template <typename T>
+template <typename T, typename Real, int kPacks>
 class Batches {
  public:
-  static constexpr int kPacks = 8 / sizeof(T);  // 64 bytes.
-
-  struct Batch {
-    Pack<T> packs[kPacks];
-    uint32_t inside;
-  };
-
   // The array ends `left` elements after `start`.
   JAXNORM_DEVICE Batches(const T* start, int begin, int end, int64_t left, int team)
       : start_(start),
@@ -42,9 +36,26 @@ class Batches {
         column_((threadIdx.x & (team - 1)) * kPackSize),
         readable_(reinterpret_cast<uintptr_t>(start) % sizeof(uint4) == 0
                       ? lesser<int64_t>(left, end + kPackSize)
-                      : 0) {}
+                      : 0),
+        batch_(load()) {}
 
-  JAXNORM_DEVICE Batch next() {
+  // A bit for each of the next batch's values that is in the chunk.
+  JAXNORM_DEVICE uint32_t inside() const { return batch_.inside; }
+
+  JAXNORM_DEVICE Values<Real, kPacks> take() {
+    Values<Real, kPacks> values;
+    unrolled<kPacks>([&](int p) { batch_.packs[p].widen_to(values.pack(p)); });
+    batch_ = load();  // It arrives during the arithmetic.
+    return values;
+  }
+
+ private:
+  struct Batch {
+    Pack<T> packs[kPacks];
+    uint32_t inside;
+  };
+
+  JAXNORM_DEVICE Batch load() {
     Batch batch;
     const int batch_end = column_ + (kPacks - 1) * stride_ + kPackSize;
     if (__builtin_expect(column_ >= begin_ && batch_end <= lesser(end_, readable_), true)) {
@@ -61,7 +72,6 @@ class Batches {
     return batch;
   }
 
- private:
   JAXNORM_DEVICE uint32_t load_edge(int column, Pack<T>& pack) const {
     if (column >= end_) return 0;
     const uint32_t inside = pack_bits(column - begin_, end_ - begin_);
@@ -79,6 +89,7 @@ class Batches {
   int stride_;
   int column_;
   int readable_;  // Where whole packs end.
+  Batch batch_;
 };
 
 template <typename Op>
@@ -97,22 +108,30 @@ jaxnorm_row_reduce(JAXNORM_ARGUMENT RowArguments<Op, RowReducePlan> arguments) {
   typename Op::Summary summary{};
   auto found = decltype(op.look_up(row))();
   if (row < plan.rows) {
-    Op::Types::with(plan.x.dtype, [&]<typename T>(T) {
-      // Packs start at multiples of 8 in the whole array.
-      const int chunk_width = tiling.chunk_packs * kPackSize;
-      const int64_t offset = row * plan.width;
-      const int64_t first = int64_t{chunk} * chunk_width - offset % kPackSize;
-      Batches<T> batches(plan.x.as<T>() + offset + first, greater<int64_t>(-first, 0),
-                         lesser<int64_t>(plan.width - first, chunk_width),
-                         plan.rows * plan.width - offset - first, tiling.team);
-      auto batch = batches.next();
+    // Packs start at multiples of 8 in the whole array.
+    const int chunk_width = tiling.chunk_packs * kPackSize;
+    const int64_t offset = row * plan.width;
+    const int64_t first = int64_t{chunk} * chunk_width - offset % kPackSize;
+    const auto batches_of = [&]<typename T>(T, const Buffer& input) {
+      // 64 bytes of a single input. Two inputs need as many packs each, whatever their types.
+      constexpr int kPacks = 8 / (Op::kInputs == 1 ? sizeof(T) : sizeof(typename Op::Real));
+      return Batches<T, typename Op::Real, kPacks>(
+          input.as<T>() + offset + first, greater<int64_t>(-first, 0),
+          lesser<int64_t>(plan.width - first, chunk_width), plan.rows * plan.width - offset - first,
+          tiling.team);
+    };
+    const auto reduce = [&](auto batches, auto... others) {
       if (leads && chunks == 1) found = op.look_up(row);
-      while (batch.inside) {
-        Values<typename Op::Real, Batches<T>::kPacks> values;
-        unrolled<Batches<T>::kPacks>([&](int p) { batch.packs[p].widen_to(values.pack(p)); });
-        const uint32_t inside = batch.inside;
-        batch = batches.next();  // It arrives during the arithmetic.
-        op.add(summary, values, inside);
+      while (const uint32_t inside = batches.inside())
+        op.add(summary, inside, batches.take(), others.take()...);
+    };
+    Op::Types::with(plan.inputs[0].dtype, [&](auto type) {
+      if constexpr (Op::kInputs == 1) {
+        reduce(batches_of(type, plan.inputs[0]));
+      } else {
+        Op::Types::with(plan.inputs[1].dtype, [&](auto second_type) {
+          reduce(batches_of(type, plan.inputs[0]), batches_of(second_type, plan.inputs[1]));
+        });
       }
     });
   }

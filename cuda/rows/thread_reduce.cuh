@@ -1,4 +1,4 @@
-// Row reductions (reduce.cuh) of short rows.
+// Row reductions (reduce.cuh) of one input with short rows.
 //
 // Much of a batch of aligned packs would lie outside such a row, and all of it would need a mask.
 // So a block copies its rows to shared memory as one run, and each thread reads one row from its
@@ -47,13 +47,12 @@ jaxnorm_thread_row_reduce(JAXNORM_ARGUMENT RowArguments<Op, ThreadRowReducePlan>
   int next = threadIdx.x * width, left = width;
 #pragma unroll 1
   for (; left >= 2 * kPackSize; next += 2 * kPackSize, left -= 2 * kPackSize) {
-    auto values = read_values<Op, 2>(block_rows, x.dtype, next);
-    op.add(summary, values, values.kEveryElement);
+    const auto values = read_values<Op, 2>(block_rows, x.dtype, next);
+    op.add(summary, values.kEveryElement, values);
   }
 #pragma unroll 1
   for (; left > 0; next += kPackSize, left -= kPackSize) {
-    auto values = read_values<Op, 1>(block_rows, x.dtype, next);
-    op.add(summary, values, pack_bits(0, left));
+    op.add(summary, pack_bits(0, left), read_values<Op, 1>(block_rows, x.dtype, next));
   }
   op.finish(row, summary, found);
 }

@@ -119,7 +119,7 @@ std::optional<ThreadRowReduceTiling> plan_thread_reduce(const RowJob& job,
   // Small blocks wait least for their rows, but one with very few bytes is slow to start.
   constexpr int kLeastBlockBytes = 4096;
   const int64_t width = job.layout.width, row_bytes = width * size_of(job.dtype);
-  if ((!job.is_ragged() && width >= kShortestWhole) || width > kLongest ||
+  if (job.inputs.size() > 1 || (!job.is_ragged() && width >= kShortestWhole) || width > kLongest ||
       row_bytes > kLongestBytes)
     return {};
   const int wanted = ceil_div<int>(kLeastBlockBytes, row_bytes);

@@ -128,6 +128,12 @@ inline constexpr TunedRows kRows[] = {
    {.reduce_packs = 32}},
   {{.op = kCrossEntropyBackward},  // cross_entropy:128256: 92 -> 98
    kLight},
+  {{.op = kCrossEntropyWithGradient},
+   softmax({.uneven_walk = 8, .ragged_walk = 8, .cluster_walk = 8})},
+  {{.op = kSoftCrossEntropyForward},
+   {.reduce_packs = 16}},
+  {{.op = kSoftCrossEntropyBackward},
+   kLight},
 
   // An L2 prefetch gains by keeping reads and writes apart, and here nothing is written.
   {{.op = kMomentsForward},  // var_mean:4096: 88 -> 100

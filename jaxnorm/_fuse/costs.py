@@ -44,7 +44,7 @@ def before_tracing(site: Site, platform: str) -> Loss | None:
     if 0 < site.width < (_NARROWEST_MASKED_ROW if site.draws_mask else _NARROWEST_ROW):
         return Loss(f"XLA is faster on rows of {site.width} values")
     # JAX's random bits cost more than all the rest, and XLA takes several passes over logits.
-    if site.draws_mask or site.op == "cross_entropy":
+    if site.draws_mask or site.op.endswith("cross_entropy"):
         return None
     return _on_cpu(site) if platform == "cpu" else _on_gpu(site)
 

@@ -20,7 +20,7 @@ class Plan:
     def __init__(self, jaxpr: compat.Jaxpr, options: Options) -> None:
         self.graph, self.options = Graph(jaxpr), options
         live = [node for node in self.graph.nodes if node.users and node.eqn]
-        self.sites = _search(live, options).sites
+        self.sites = _search(live, Search(options, self.graph.outputs)).sites
         self.is_differentiated = any(node.op == "differentiated" for node in live)
         self.calls: dict[Node, Options] = {}  # Those with a site in a body, and its options.
         for node in live:
@@ -41,8 +41,7 @@ def plan_of(body: compat.Jaxpr, options: Options) -> Plan:
     return plans[options]
 
 
-def _search(nodes: list[Node], options: Options) -> Search:
-    search = Search(options)
+def _search(nodes: list[Node], search: Search) -> Search:
     anchors = [n for n in nodes if n.dtype in FLOATS and n.const is None and not n.source]
     anchors += [node for node in nodes if node.aval is None]  # With several results.
     anchors.sort(key=lambda node: node.index)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, overload
 import jax.numpy as jnp
 from jax import Array, lax
 
+from .._ops.cross_entropy.reference import LossOptions
 from .constants import KnownArrays
 from .node import F32, Node, encloses
 from .spans import axes_of
@@ -103,17 +104,41 @@ class RmsNorm(NamedTuple):
     scale: Callable[[Reader], tuple[Array | None, float]]  # With its offset.
 
 
+class Terms(NamedTuple):
+    """What a kernel gives for each token."""
+
+    loss: Array
+    logsumexp: Array
+
+
+class TokenLoss(NamedTuple):
+    """A cross-entropy with integer labels. A projection before it can take it in."""
+
+    anchor: Node
+    logits: View  # Before the cap.
+    like: Node  # It has their shape.
+    options: LossOptions
+    operands: list[Node]  # All that the two functions read.
+    labels: Callable[[Reader], Array]  # One that is out of range stands for zeros.
+    # The program's values. They are affine in the terms, and the second have no derivative.
+    finish: Callable[[Reader, Terms, Terms], dict[Node, Array]]
+    losses: list[Node]
+    logsumexps: list[Node]
+    site: Site | None  # None for a call of jaxnorm.
+
+
 class Search:
     """What the rules have found in one graph so far."""
 
-    def __init__(self, options: Options) -> None:
-        self.options = options
+    def __init__(self, options: Options, outputs: Sequence[Node]) -> None:
+        self.options, self.outputs = options, outputs
         self.sites: dict[Node, Site] = {}  # By each node that they compute.
         self.taken: set[Node] = set()  # Those nodes, and the neighbours on the way to them.
         self.dropouts: dict[Node, Dropout] = {}  # By result, until a neighbour takes them.
         self.rms_norms: dict[Node, RmsNorm] = {}  # By result.
         self.rms_norms_of: dict[Node, RmsNorm] = {}  # The same, by input.
         self.losses: dict[Node, Site] = {}  # By logits.
+        self.token_losses: list[TokenLoss] = []
         self.known = KnownArrays()
         self.masks: dict[Hashable, tuple[bool, bool]] = {}  # What softmax found out about those.
 

@@ -17,7 +17,7 @@ from jax.interpreters import ad
 from . import lowering
 from .axes import Rows, arithmetic_type
 from .call import Arrays, Call, Role, Slot, is_derivative, size_one_axes
-from .kernel import Kernel, define_primitive, in_order
+from .kernel import Kernel, define_row_primitive, in_order
 from .sharding.partitioning import align, broadcast_like, zeros_of
 
 
@@ -35,7 +35,7 @@ class Tangent:
     def __init__(self, backward: Kernel) -> None:
         self._backward = backward
         name = backward.signature.name.replace("_backward", "_tangent")
-        self._primitive = define_primitive(name, backward.roles, self._push_forward)
+        self._primitive = define_row_primitive(name, backward.roles, self._push_forward)
         ad.primitive_transposes[self._primitive] = self._transpose
         lowering.register_plain(self._primitive, name, self._push_forward, "forward mode")
 

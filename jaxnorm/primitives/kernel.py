@@ -17,12 +17,10 @@ from .compat import Primitive
 from .sharding.partitioning import result_type, zeros_of
 
 
-def define_primitive(
-    name: str, roles: Mapping[str, Role], plain: Callable[..., Sequence[Array]]
-) -> Primitive:
+def define_primitive(name: str, plain: Callable[..., Sequence[Array]]) -> Primitive:
     """A primitive with the parameter `call`, which means `plain(call, *operands)`.
 
-    It has every rule but its lowering.
+    It still lacks its types, `vmap` and its lowering.
     """
     primitive = Primitive(f"jaxnorm_{name}")
     primitive.multiple_results = True
@@ -37,9 +35,6 @@ def define_primitive(
             _report_invalid(result, f"{primitive.name}, in its result {slot.name}")
         return results
 
-    def result_types(first: Any, *_: Any, call: Call) -> list[Any]:
-        return [result_type(first, slot) for slot in call.results]
-
     def jvp(primals: Sequence[Array], tangents: Sequence[Any], *, call: Call) -> Any:
         varies = [not isinstance(tangent, ad.Zero) for tangent in tangents]
 
@@ -51,11 +46,21 @@ def define_primitive(
         return jax.jvp(of_varying, [*compress(primals, varies)], [*compress(tangents, varies)])
 
     primitive.def_impl(evaluate)
-    primitive.def_abstract_eval(result_types)
     ad.primitive_jvps[primitive] = jvp
-    _register_batching(primitive, roles)
     interpreters.register(primitive, plain)
     compat.register_dce(primitive, _without_unused)
+    return primitive
+
+
+def define_row_primitive(
+    name: str, roles: Mapping[str, Role], plain: Callable[..., Sequence[Array]]
+) -> Primitive:
+    """The same with all but its lowering, for arrays that have these roles."""
+    primitive = define_primitive(name, plain)
+    primitive.def_abstract_eval(
+        lambda first, *_, call: [result_type(first, slot) for slot in call.results]
+    )
+    _register_batching(primitive, roles)
     return primitive
 
 
@@ -73,7 +78,7 @@ def _without_unused(used: Sequence[bool], *, call: Call) -> dict[str, Call]:
 class Kernel:
     def __init__(self, signature: Signature) -> None:
         self.signature, self.roles = signature, signature.roles
-        self._primitive = define_primitive(signature.name, signature.roles, self._plain)
+        self._primitive = define_row_primitive(signature.name, signature.roles, self._plain)
         ad.primitive_transposes[self._primitive] = self._transpose
         lowering.register(self._primitive, signature)
 

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from jax import Array
@@ -15,6 +15,7 @@ from .call import Arrays, Call, Shape, Signature
 from .compat import Context, Primitive
 from .ffi import dispatch, library
 from .sharding import partitioning
+from .sharding.by_rows import ByRows
 
 _SIGNATURES: dict[Primitive, Signature] = {}
 
@@ -22,7 +23,7 @@ _SIGNATURES: dict[Primitive, Signature] = {}
 def register(primitive: Primitive, signature: Signature) -> None:
     _SIGNATURES[primitive] = signature
     if not signature.overwrites:
-        _register_platforms(primitive, signature)
+        register_platforms(primitive, functools.partial(_lower, signature))
         return
     # Two steps, because JAX 0.10 cannot lower uncached rules for several platforms at once.
     in_place = _twin(primitive, signature)
@@ -36,12 +37,11 @@ def register(primitive: Primitive, signature: Signature) -> None:
     compat.register_uncached_lowering(primitive, lower)
 
 
-def _register_platforms(primitive: Primitive, signature: Signature) -> None:
-    mlir.register_lowering(primitive, functools.partial(_lower, signature, "this platform"))
+def register_platforms(primitive: Primitive, rule: Callable[..., Any]) -> None:
+    """`rule` takes the platform's name first."""
+    mlir.register_lowering(primitive, functools.partial(rule, "this platform"))
     for platform in ("cpu", *library.GPU_PLATFORMS):
-        compat.register_lowering(
-            primitive, functools.partial(_lower, signature, platform), platform
-        )
+        compat.register_lowering(primitive, functools.partial(rule, platform), platform)
 
 
 def _twin(primitive: Primitive, signature: Signature) -> Primitive:
@@ -49,7 +49,7 @@ def _twin(primitive: Primitive, signature: Signature) -> Primitive:
     twin = Primitive(primitive.name)
     twin.multiple_results = True
     twin.def_effectful_abstract_eval(primitive.abstract_eval)
-    _register_platforms(twin, signature)
+    register_platforms(twin, functools.partial(_lower, signature))
     return twin
 
 
@@ -74,18 +74,16 @@ def _shapes(ctx: Context, call: Call) -> dict[str, Shape]:
     return {name: aval.shape for name, aval in zip(call.operands, ctx.avals_in, strict=True)}
 
 
-def _why_plain(signature: Signature, platform: str, ctx: Context, call: Call) -> str:
-    shape = ctx.avals_in[0].shape
+def why_plain(
+    signature: Signature, platform: str, ctx: Context, call: Call, shapes: Mapping[str, Shape]
+) -> str:
+    """Why a call takes its definition; empty if the kernel takes operands of these shapes."""
     if call.implementation == "xla":
         return 'implementation="xla"'
-    if 0 in shape:  # No error under "native": no kernel has anything to do.
+    if 0 in shapes[call.operands[0]]:  # No error under "native": no kernel has anything to do.
         return "the array is empty"
     missing = library.why_no_kernels(platform)
-    reason = (
-        missing
-        or dispatch.why_unfit(signature, call, _shapes(ctx, call))
-        or compat.why_unreachable(ctx)
-    )
+    reason = missing or dispatch.why_unfit(signature, call, shapes) or compat.why_unreachable(ctx)
     if reason and call.implementation == "native":
         raise ValueError(f'implementation="native" finds no kernel for {signature.name}: {reason}')
     if missing and platform in library.GPU_PLATFORMS:
@@ -113,7 +111,7 @@ def _lower(signature: Signature, platform: str, ctx: Context, *values: Any, call
     first = ctx.avals_in[0]
     may_choose = call.implementation is None and platform == "cuda"
     xla_wins = signature.why_xla_wins(call, first) if may_choose else ""
-    reason = xla_wins or _why_plain(signature, platform, ctx, call)
+    reason = xla_wins or why_plain(signature, platform, ctx, call, _shapes(ctx, call))
     entry = record.mark(signature.name, first, "xla" if reason else platform, reason, call)
 
     if not reason and dispatch.needs_transpose(signature, call, _shapes(ctx, call)):
@@ -132,5 +130,6 @@ def _lower(signature: Signature, platform: str, ctx: Context, *values: Any, call
 
     program: Callable[..., Sequence[Array]] = positional  # XLA partitions a definition by itself.
     if not reason:
-        ctx, program = partitioning.partition(ctx, signature, call, positional, entry)
+        by_rows = ByRows(ctx, signature, call, entry)
+        ctx, program = partitioning.partition(ctx, by_rows, positional, entry)
     return mlir.lower_fun(program)(ctx, *values)

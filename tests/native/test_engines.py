@@ -11,6 +11,7 @@ from driver import driven
 from harness import BF16, DTYPES, F16, F32, F64, Backend, each, normal
 from oracle_channels import Images, check_channels
 from oracle_dropout import Fused, check_fused
+from oracle_head import Head, check_heads, check_soft_losses, soft_prediction
 from oracle_moments import check_moments
 from oracle_neighbors import Neighbor, check_neighbors, gated_norms, gates, ropes, sandwiches
 from oracle_norm import Problem, check_norms
@@ -206,6 +207,29 @@ def test_cross_entropy(under, dtype):
         *(Prediction.draw(shape, dtype) for shape in ROWS[::2] + ROWS[-1:] + SHORT_ROWS[:1]),
         *(Prediction.draw(shape, dtype, label_smoothing=0.1) for shape in TINY_ROWS),
         Prediction.draw((9, 1000), dtype, label_smoothing=0.1, ignore_index=0, soft_cap=5.0),
+    )
+
+
+@every_type
+def test_soft_labels(under, dtype):
+    under(
+        ROW_PLANS,
+        check_soft_losses,
+        *(soft_prediction(shape, dtype) for shape in ROWS[::2] + ROWS[-1:]),
+        soft_prediction((3, 20001), dtype, F64 if dtype == F64 else F32),
+        soft_prediction((9, 1000), dtype, label_smoothing=0.1, soft_cap=5.0),
+    )
+
+
+@every_type
+def test_cross_entropy_with_gradient(under, dtype):
+    options = {"label_smoothing": 0.1, "z_loss": 0.01, "weights": True}
+    under(
+        ROW_PLANS,
+        check_heads,
+        *(Head.draw(shape, dtype) for shape in ROWS[:2] + ROWS[3::2] + ROWS[6:7]),
+        Head.draw((5, 20000), dtype, soft_cap=5.0, **options),
+        Head.draw((5, 20001), dtype, bias=True, **options),
     )
 
 

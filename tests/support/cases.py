@@ -117,6 +117,16 @@ def _textbook_cross_entropy(x):
     )
 
 
+def _soft_cross_entropy(x, labels, **keywords):
+    options = {"label_smoothing": 0.2, "soft_cap": 3.0, "return_logsumexp": True}
+    return jaxnorm.cross_entropy(x, labels, **options, **keywords)
+
+
+def _textbook_soft_cross_entropy(x, labels):
+    z, targets = 3 * jnp.tanh(x / 3), 0.8 * labels + 0.2 / x.shape[-1]
+    return -(targets * jax.nn.log_softmax(z)).sum(-1), jax.nn.logsumexp(z, -1)
+
+
 def _over(x, axes):
     mean = x.mean(axes, keepdims=True)
     var = ((x - mean) ** 2).mean(axes, keepdims=True)
@@ -225,6 +235,7 @@ CASES = [
         ("btw", "w", "1"),
     ),
     Case("cross_entropy", _cross_entropy, _textbook_cross_entropy, ("btw",)),
+    Case("soft_labels", _soft_cross_entropy, _textbook_soft_cross_entropy, ("btw", "btw")),
     Case(
         "group_norm",
         _with_stats(jaxnorm.group_norm, num_groups=2),

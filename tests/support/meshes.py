@@ -31,7 +31,7 @@ class Program:
     def __init__(self, function, *args, **jit_options):
         self._args = args
         self._compiled = jax.jit(function, **jit_options).lower(*args).compile(OPTIONS)
-        text = self._compiled.as_text()
+        self.text = text = self._compiled.as_text()
         self.kernels = set(re.findall(r'custom_call_target="jaxnorm_(\w+)_v\d+"', text))
         self.bytes = collections.Counter()  # That a device receives, for each kind of collective.
         for types, kind in re.findall(rf"= (.*?) ({_COLLECTIVES})(?:-start)?\(", text):

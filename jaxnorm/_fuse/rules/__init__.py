@@ -8,12 +8,14 @@ from collections.abc import Callable
 from ..node import Node
 from ..site import Search, Site
 from .bias_activation import bias_activation
-from .cross_entropy import cross_entropy, z_loss
+from .cross_entropy import cross_entropy, own_cross_entropy, z_loss
 from .dropout import dropout, own_dropout
 from .gate import gate
+from .linear_loss import linear_loss
 from .norm import norm
 from .residual import dropout_add
 from .rope import rope
+from .soft_labels import soft_cross_entropy
 from .softmax import softmax
 
 Rule = Callable[[Search, Node], Site | None]
@@ -29,5 +31,8 @@ RULES: list[tuple[Rule, tuple[str, ...]]] = [
     (bias_activation, ("add",)),
     (softmax, ("div", "mul", "sub", "softmax")),
     (cross_entropy, ("sub", "add", "gather", "reduce_sum")),
+    (own_cross_entropy, ("jaxnorm",)),
+    (soft_cross_entropy, ("reduce_sum",)),
     (z_loss, ("add", "log", "logsumexp")),
+    (linear_loss, ("dot_general",)),
 ]

@@ -11,14 +11,16 @@ from jax import Array, lax
 
 import jaxnorm
 
+from ..._ops.cross_entropy.reference import LossOptions
 from ..algebra import difference
-from ..matching import attempt, need
+from ..matching import attempt, first, need
 from ..node import Node, encloses, interior
-from ..site import Reader, Search, Site, nodes_of
+from ..site import Reader, Search, Site, Terms, TokenLoss, nodes_of
 from ..spans import span_of
 from ..views import View, same, view
+from .calls import own_call
 from .exponentials import log_probabilities, log_sum_exp, uncapped, unshifted
-from .labels import Pick, pick_at
+from .labels import Pick, pick_at, rows_of
 
 
 class _Loss(NamedTuple):
@@ -31,17 +33,38 @@ class _Loss(NamedTuple):
     picks_logits: bool = False  # Otherwise it picks log-probabilities.
 
 
+def without_cap(search: Search, logits: View, root: Node) -> tuple[View, float | None]:
+    need(logits.is_full)
+    inner, scale, cap = uncapped(search, logits, root)
+    return (inner, cap) if scale == 1 and inner.is_full else (logits, None)
+
+
 def cross_entropy(search: Search, node: Node) -> Site:
     loss = (_of_logits if node.op in ("sub", "add") else _of_log_probabilities)(search, node)
     pick, like = loss.pick, loss.pick.like
-    need(loss.logits.is_full)
-    logits, scale, cap = uncapped(search, loss.logits, node)
-    if scale != 1 or not logits.is_full:
-        logits, cap = loss.logits, None
+    logits, cap = without_cap(search, loss.logits, node)
+
+    def labels_in(read: Reader) -> tuple[Array, Array]:
+        """Clipped, and whether they were in range."""
+        given = read.values[pick.labels.held].reshape(like.aval.shape[:-1])
+        labels = jnp.clip(given, 0, min(like.shape[-1] - 1, jnp.iinfo(given.dtype).max))
+        return labels, given == labels
+
+    def labels_or_none(read: Reader) -> Array:
+        labels, is_valid = labels_in(read)
+        labels = labels.astype(jnp.int32)
+        return jnp.where(is_valid, labels, -1) if pick.spread else labels
+
+    def finish(read: Reader, terms: Terms, stopped: Terms) -> dict[Node, Array]:
+        value, is_valid = loss.factor * terms.loss, labels_in(read)[1]
+        if not pick.spread and pick.outside != "nearest":
+            value = jnp.where(is_valid, value, _outside(loss, is_valid, terms, stopped))
+        if pick.row_weights:
+            value *= read(pick.row_weights, like)[..., 0]
+        return {node: value.sum(pick.others)} | dict.fromkeys(site.extras, terms.logsumexp)
 
     def build(read: Reader) -> dict[Node, Array]:
-        x, given = read(logits, like), read.values[pick.labels.held].reshape(like.aval.shape[:-1])
-        labels = jnp.clip(given, 0, min(like.shape[-1] - 1, jnp.iinfo(given.dtype).max))
+        x, (labels, is_valid) = read(logits, like), labels_in(read)
         losses, total = jaxnorm.cross_entropy(
             x,
             labels,
@@ -50,38 +73,65 @@ def cross_entropy(search: Search, node: Node) -> Site:
             return_logsumexp=True,
             implementation=read.implementation,
         )
-        value, is_valid = loss.factor * losses, given == labels
         if pick.spread:  # Without its one, a row of smoothed labels still has the rest.
             picked = jnp.take_along_axis(x, labels[..., None], -1)[..., 0].astype(total.dtype)
             picked = cap * jnp.tanh(picked / cap) if cap else picked
-            value = jnp.where(is_valid, value, value - pick.weight * (picked - total))
-        elif pick.outside != "nearest":
-            value = jnp.where(is_valid, value, _outside(loss, is_valid, losses, total))
-        if pick.row_weights:
-            value *= read(pick.row_weights, like)[..., 0]
-        return {node: value.sum(pick.others)} | dict.fromkeys(site.extras, total)
+            losses = jnp.where(is_valid, losses, losses - (1 - loss.smoothing) * (total - picked))
+        return finish(read, Terms(losses, total), lax.stop_gradient(Terms(losses, total)))
 
+    others = [pick.labels.held, *nodes_of(pick.row_weights)]
     site = Site(
         op="cross_entropy",
         anchor=node,
         x=logits,
         width=like.shape[-1],
-        operands=[logits.held, pick.labels.held, *nodes_of(pick.row_weights)],
+        operands=[logits.held, *others],
         results=[node],
         build=build,
     )
     search.losses[loss.logits.node] = site
+    options = LossOptions(loss.smoothing, None, cap)
+    search.token_losses.append(
+        TokenLoss(
+            node, logits, like, options, others, labels_or_none, finish, [node], site.extras, site
+        )
+    )
     return site
 
 
-def _outside(loss: _Loss, is_valid: Array, losses: Array, total: Array) -> Array | float:
+def own_cross_entropy(search: Search, node: Node) -> None:
+    """Offers a call of `jaxnorm.cross_entropy` to the projection before it."""
+    own = own_call(node)
+    need(own.name == "cross_entropy" and not own.call.options.soft_labels)
+    logits, labels, options = own.operands["logits"], own.operands["labels"], own.call.options
+    like = first(source for source in node.inputs if source.shape == own.shape)
+
+    def labels_in(read: Reader) -> Array:
+        return read(labels, like)[..., 0]
+
+    def finish(read: Reader, terms: Terms, _: Terms) -> dict[Node, Array]:
+        given = labels_in(read)
+        loss = jnp.where((given >= 0) & (given < own.shape[-1]), terms.loss, jnp.nan)
+        if options.ignore_index is not None:
+            loss = jnp.where(given == options.ignore_index, 0, loss)
+        return {n: loss if name == "loss" else terms.logsumexp for name, n in own.results.items()}
+
+    need(labels.span == rows_of(like))
+    found = ([own.results[name]] if name in own.results else [] for name in Terms._fields)
+    unignored = options._replace(ignore_index=None)
+    search.token_losses.append(
+        TokenLoss(node, logits, like, unignored, nodes_of(labels), labels_in, finish, *found, None)
+    )
+
+
+def _outside(loss: _Loss, is_valid: Array, terms: Terms, stopped: Terms) -> Array | float:
     """The value for a label out of range."""
     filler = loss.pick.outside
     if not loss.picks_logits:
-        return lax.stop_gradient(loss.factor * losses) if isinstance(filler, str) else filler
-    picked = lax.stop_gradient(total - losses) if isinstance(filler, str) else filler
+        return loss.factor * stopped.loss if isinstance(filler, str) else filler
+    picked = stopped.logsumexp - stopped.loss if isinstance(filler, str) else filler
     # Arithmetic on a filler of NaN would alarm `checkify` and `jax_debug_nans` for every label.
-    return loss.factor * (total - jnp.where(is_valid, 0, picked))
+    return loss.factor * (terms.logsumexp - jnp.where(is_valid, 0, picked))
 
 
 def _of_log_probabilities(search: Search, node: Node) -> _Loss:

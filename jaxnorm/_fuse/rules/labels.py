@@ -32,11 +32,15 @@ class Pick(NamedTuple):
         return self.labels.span
 
 
+def rows_of(like: Node) -> Span:
+    """Of an array with the classes last."""
+    need(like.size and like.shape and like.shape[-1] > 1 and is_static(like.shape[-1]))
+    return span_of(like.shape, range(len(like.shape) - 1))
+
+
 def pick_at(search: Search, node: Node) -> Pick:
     need(node.op in ("gather", "reduce_sum"))
-    like = node.inputs[0]
-    need(like.size and like.shape and like.shape[-1] > 1 and is_static(like.shape[-1]))
-    rows = span_of(like.shape, range(len(like.shape) - 1))
+    rows = rows_of(node.inputs[0])
     return _gathered(search, node, rows) if node.op == "gather" else _weighted(node, rows)
 
 
@@ -64,7 +68,16 @@ def _gathered(search: Search, node: Node, rows: Span) -> Pick:
     return Pick(view(like), like, labels, outside=outside)  # type: ignore[arg-type]
 
 
-def _weighted(node: Node, rows: Span) -> Pick:
+class ClassSum(NamedTuple):
+    """`factor * (row_weights * terms).sum((*others, -1))`."""
+
+    factor: float
+    terms: View
+    row_weights: View | None
+    others: tuple[int, ...]
+
+
+def class_sum(node: Node) -> ClassSum:
     like, axes = node.inputs[0], node.params["axes"]
     last = len(like.shape) - 1
     need(last in axes)
@@ -74,12 +87,16 @@ def _weighted(node: Node, rows: Span) -> Pick:
         if is_small and last not in axes_of(weights.span, like.shape):
             (inner, product), row_weights = scaled(terms), weights
             outer *= inner
+    return ClassSum(outer, product, row_weights, tuple(axis for axis in axes if axis != last))
+
+
+def _weighted(node: Node, rows: Span) -> Pick:
+    like, (outer, product, row_weights, others) = node.inputs[0], class_sum(node)
 
     def with_weights(hot: View, on: float, off: float, values: View) -> Pick:
         labels = first(a for a, b in hot.orders("eq") if _counts_classes(b, like.shape[-1]))
         need(labels.span == rows and labels.dtype.kind in "iu")
         need(like.shape[-1] - 1 <= jnp.iinfo(labels.dtype).max)
-        others = tuple(axis for axis in axes if axis != last)
         return Pick(values, like, labels, outer * (on - off), outer * off, 0.0, others, row_weights)
 
     if chosen := attempt(selection, product):

@@ -1,4 +1,4 @@
-"""Cross-entropy with integer labels."""
+"""Cross-entropy with integer or soft labels."""
 
 from typing import Any, Literal, TypedDict, Unpack, overload
 
@@ -68,9 +68,11 @@ def cross_entropy(
 
     Args:
         logits: With the classes on the last axis.
-        labels: Integers, in the shape of the other axes. One that is out of range gives NaN.
+        labels: Integers, in the shape of the other axes. One that is out of range gives NaN. Or
+            soft labels: floats of the logits' shape, for `-(labels * log_softmax(logits)).sum(-1)`.
+            They need not sum to 1, they have a gradient, and 0 on a logit of `-inf` counts as 0.
         label_smoothing: The weight of the uniform distribution over all classes, as in Optax.
-        ignore_index: A label whose rows have the loss 0 and the gradient 0.
+        ignore_index: An integer label whose rows have the loss 0 and the gradient 0.
         soft_cap: As in `softmax`.
         return_logsumexp: Whether to return `(loss, logsumexp)`. Both are differentiable.
         implementation: As in `layer_norm`.
@@ -79,6 +81,8 @@ def cross_entropy(
         >>> losses = jaxnorm.cross_entropy(jnp.zeros((2, 2)), jnp.array([0, -1]), ignore_index=-1)
         >>> [round(loss, 3) for loss in losses.tolist()]
         [0.693, 0.0]
+        >>> round(jaxnorm.cross_entropy(jnp.zeros(2), jnp.array([0.25, 0.75])).item(), 3)
+        0.693
     """
     ignored = None if ignore_index is None else check.integer("ignore_index", ignore_index)
     options = LossOptions(
@@ -94,7 +98,7 @@ def cross_entropy(
     return (loss, logsumexp) if return_logsumexp else loss
 
 
-def _int32_labels(labels: Array, ignored: int | None) -> tuple[Array, int | None]:
+def int32_labels(labels: Array, ignored: int | None) -> tuple[Array, int | None]:
     """Labels that int32 cannot hold stay ignored, or out of range."""
     kind = jnp.iinfo(labels.dtype)
     if ignored is not None and not kind.min <= ignored <= kind.max:
@@ -107,6 +111,22 @@ def _int32_labels(labels: Array, ignored: int | None) -> tuple[Array, int | None
     return jnp.where(labels == labels.dtype.type(ignored), -1, int32), -1
 
 
+def _are_soft(labels: Array, logits: Array) -> bool:
+    if logits.ndim and labels.shape == logits.shape and jnp.issubdtype(labels.dtype, jnp.floating):
+        return True
+    if not jnp.issubdtype(labels.dtype, jnp.integer):
+        raise TypeError(
+            f"labels must hold integers, not {labels.dtype}, or else floats of the logits' shape "
+            f"{logits.shape}, not {labels.shape}"
+        )
+    if not logits.ndim or labels.shape != logits.shape[:-1]:
+        raise ValueError(
+            f"labels has the shape {labels.shape}, but must have that of the logits, "
+            f"{logits.shape}, without its last axis, or else hold floats"
+        )
+    return False
+
+
 def _bind(
     logits: Any,
     labels: Any,
@@ -115,22 +135,22 @@ def _bind(
     implementation: Implementation,
 ) -> tuple[Array, Array | None]:
     logits, labels = check.floats("logits", logits), check.real_array("labels", labels)
-    if not jnp.issubdtype(labels.dtype, jnp.integer):
-        raise TypeError(f"labels must hold integers, not {labels.dtype}")
-    if not logits.ndim or labels.shape != logits.shape[:-1]:
-        raise ValueError(
-            f"labels has the shape {labels.shape}, but must have that of the logits, "
-            f"{logits.shape}, without its last axis"
-        )
-    labels, ignored = _int32_labels(labels, options.ignore_index)
+    if _are_soft(labels, logits):
+        if options.ignore_index is not None:
+            raise ValueError("ignore_index needs integer labels: give such a row soft labels of 0")
+        operation, labels = kernels.soft_cross_entropy, check.readable(labels, logits)
+        options = options._replace(soft_labels=True)
+    else:
+        labels, ignored = int32_labels(labels[..., None], options.ignore_index)
+        operation, options = kernels.cross_entropy, options._replace(ignore_index=ignored)
     names = ("loss", "logsumexp")[: 1 + return_logsumexp]
     call = Call(
         results=tuple(Slot(name, arithmetic_type(logits.dtype), (-1,)) for name in names),
         axes=(-1,),
-        options=options._replace(ignore_index=ignored),
+        options=options,
         implementation=implementation,
     )
-    results = kernels.cross_entropy(call, logits=logits, labels=labels[..., None])
+    results = operation(call, logits=logits, labels=labels)
     rows = {name: result.squeeze(-1) for name, result in results.items()}
     return rows["loss"], rows.get("logsumexp")
 

@@ -8,7 +8,7 @@ from ...primitives.autodiff import Operation
 from ...primitives.call import Role, Signature
 from ...primitives.kernel import Kernel
 from ..softmax.kernels import SAVED
-from . import reference
+from . import reference, soft_reference
 
 _ROLES = {
     "logits": Role.FULL,
@@ -18,14 +18,16 @@ _ROLES = {
 _NO_LABEL = 2**32  # No int32 label equals it.
 
 
-def _attributes(options: reference.LossOptions) -> dict[str, Any]:
+def attributes(options: reference.LossOptions) -> dict[str, Any]:
     return {
         "smoothing": np.float64(options.smoothing),
-        "ignore_index": np.int64(
-            _NO_LABEL if options.ignore_index is None else options.ignore_index
-        ),
         "soft_cap": np.float64(options.soft_cap or 0),
     }
+
+
+def _with_ignore_index(options: reference.LossOptions) -> dict[str, Any]:
+    ignored = _NO_LABEL if options.ignore_index is None else options.ignore_index
+    return attributes(options) | {"ignore_index": np.int64(ignored)}
 
 
 _forward = Signature(
@@ -33,10 +35,23 @@ _forward = Signature(
     target="jaxnorm_cross_entropy_forward",
     roles=_ROLES,
     definition=reference.forward,
-    attributes=_attributes,
+    attributes=_with_ignore_index,
 )
 cross_entropy = Operation(
     Kernel(_forward),
     Kernel(_forward.backward(reference.backward, overwrites="dlogits")),
     residuals=lambda call, operands, varying: [*operands, *SAVED],
+)
+
+_soft_forward = Signature(
+    name="cross_entropy",
+    target="jaxnorm_soft_cross_entropy_forward",
+    roles=_ROLES | {"labels": Role.FULL, "mass": Role.ROW},
+    definition=soft_reference.forward,
+    attributes=attributes,
+)
+soft_cross_entropy = Operation(
+    Kernel(_soft_forward),
+    Kernel(_soft_forward.backward(soft_reference.backward, overwrites="dlogits")),
+    residuals=lambda call, operands, varying: [*operands, *SAVED, "mass"],
 )

@@ -14,6 +14,7 @@ class LossOptions(NamedTuple):
     smoothing: float
     ignore_index: int | None
     soft_cap: float | None
+    soft_labels: bool = False
 
 
 def _labeled(

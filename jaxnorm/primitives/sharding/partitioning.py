@@ -2,9 +2,9 @@
 
 import math
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -15,11 +15,10 @@ from jax.experimental.xla_metadata import set_xla_metadata
 from jax.sharding import NamedSharding, PartitionSpec
 
 from .. import compat, record
-from ..call import Arrays, Call, Program, Shape, Signature, Slot
+from ..call import Arrays, Program, Slot
 from ..compat import Context, Placement
 from .exchange import with_exchanges
-from .shard import ShardRows, run_on_shard
-from .specs import Placed, cheapest_spec, common_spec, shared_axes, spec_for, splits_of, unsplit
+from .specs import Placed, common_spec, spec_for, splits_of, unsplit
 from .tilings import name_tilings
 
 
@@ -57,14 +56,18 @@ def shard_alike(operands: Arrays) -> Arrays:
     }
 
 
-def align(operands: Arrays) -> Arrays:
-    """Shards all operands alike, and lets all vary over the same manual mesh axes."""
+def vary_alike(operands: Arrays) -> Arrays:
+    """Lets all operands vary over the same manual mesh axes."""
     own = {name: jax.typeof(array).manual_axis_type.varying for name, array in operands.items()}
     varying = frozenset().union(*own.values())
     return {
         name: lax.pcast(array, tuple(sorted(varying - own[name])), to="varying")
-        for name, array in shard_alike(operands).items()
+        for name, array in operands.items()
     }
+
+
+def align(operands: Arrays) -> Arrays:
+    return vary_alike(shard_alike(operands))
 
 
 def shards_along(array: Array, axis: int) -> int:
@@ -95,46 +98,58 @@ def with_automatic_axes(
     return automatic
 
 
+class Split(NamedTuple):
+    """What each device runs, and the specs that its operands and results have."""
+
+    program: Program
+    ins: Sequence[PartitionSpec]
+    outs: Sequence[PartitionSpec]
+
+
+class Partitioner(Protocol):
+    """How one call is spread over a mesh."""
+
+    label: str  # All that its program depends on, besides the types.
+
+    def rule(self) -> str:
+        """For Shardy, in einsum notation: axes with one name are sharded together."""
+
+    def split(self, mesh: Any, given: Sequence[Placed], wanted: Sequence[Placed]) -> Split:
+        """`wanted` is empty where the operands' types decide."""
+
+
 def partition(
-    ctx: Context, signature: Signature, call: Call, whole: Program, entry: record.Entry
+    ctx: Context, partitioner: Partitioner, whole: Program, entry: record.Entry
 ) -> tuple[Context, Program]:
-    """What runs the kernel on each device's data. `whole` runs it on whole arrays."""
+    """What runs a call on each device's data. `whole` runs it on whole arrays."""
     placement = compat.placement(ctx)
     if placement is Placement.LOCAL:
         return ctx, whole
-    shape = ctx.avals_in[0].shape
-
-    def on_mesh(mesh: Any, spec: PartitionSpec) -> tuple[Program, Any, Any]:
-        spec = unsplit(spec, shape, signature.whole_axes)
-        rows = ShardRows(shape, call.axes, spec, mesh.shape)
-        if reason := rows.why_plain(signature):
-            entry.update("xla", reason)
-        program = partial(run_on_shard, signature, call, rows, [a.shape for a in ctx.avals_in])
-        ins = tuple(spec_for(aval.shape, shape, spec) for aval in ctx.avals_in)
-        return program, ins, [spec_for(aval.shape, shape, spec) for aval in ctx.avals_out]
-
     if placement is Placement.EXPLICIT:
-        return ctx, _by_shard_map(ctx.avals_in[0].sharding, on_mesh)
+        return ctx, _by_shard_map(ctx, partitioner)
     entry.is_provisional = True
-    # Without a label, the persistent cache could serve another call's program for this one.
-    label = f"{signature.name} {signature.overwrites} {call}"
+    label = partitioner.label  # Or the persistent cache could serve another call's program.
     if record.is_listening():  # A cached program would not be partitioned, nor its entry updated.
         label += f" {uuid.uuid4()}"
-    partitioned = _by_custom_partitioning(ctx, call, whole, on_mesh)
+    partitioned = _by_custom_partitioning(ctx, partitioner, whole)
     return compat.with_stand_in_devices(ctx), set_xla_metadata(jaxnorm=label)(partitioned)
 
 
-def _by_shard_map(sharding: Any, on_mesh: Callable[..., Any]) -> Program:
-    mesh = sharding.mesh
-    program, ins, outs = on_mesh(mesh, sharding.spec)
-    mapped = jax.shard_map(program, mesh=mesh, in_specs=ins, out_specs=outs, check_vma=False)
-    shardings = [NamedSharding(mesh, spec) for spec in ins]
-    return lambda *operands: mapped(*map(jax.reshard, operands, shardings))
+def _by_shard_map(ctx: Context, partitioner: Partitioner) -> Program:
+    mesh, results = ctx.avals_in[0].sharding.mesh, ctx.avals_out
+    given = [Placed(aval.shape, aval.sharding.spec) for aval in ctx.avals_in]
+    program, ins, outs = partitioner.split(mesh, given, ())
+    mapped = jax.shard_map(program, mesh=mesh, in_specs=(*ins,), out_specs=outs, check_vma=False)
+
+    def placed(arrays: Sequence[Array], specs: Sequence[PartitionSpec]) -> list[Array]:
+        return jax.reshard([*arrays], [NamedSharding(mesh, spec) for spec in specs])
+
+    return lambda *operands: placed(
+        mapped(*placed(operands, ins)), [aval.sharding.spec for aval in results]
+    )
 
 
-def _by_custom_partitioning(
-    ctx: Context, call: Call, whole: Program, on_mesh: Callable[..., Any]
-) -> Program:
+def _by_custom_partitioning(ctx: Context, partitioner: Partitioner, whole: Program) -> Program:
     count, x64 = compat.device_count(ctx), jax.enable_x64.value
 
     def split(_: Any, operands: Any, results: Any) -> Any:
@@ -142,29 +157,12 @@ def _by_custom_partitioning(
         mesh, specs = name_tilings([compat.tiling_of(a.sharding, a.ndim, count) for a in arrays])
         placed = [Placed(a.shape, spec) for a, spec in zip(arrays, specs, strict=True)]
         given, wanted = placed[: len(operands)], placed[len(operands) :]
-        program, ins, outs = on_mesh(mesh, cheapest_spec(given, wanted, call.axes))
-        program, ins, outs = with_exchanges(program, ins, outs, given, wanted, mesh.shape)
+        chosen = partitioner.split(mesh, given, wanted)
+        program, ins, outs = with_exchanges(*chosen, given, wanted, mesh.shape)
         # XLA may trace it on a thread of its own, which lacks the caller's `enable_x64`.
         program = jax.enable_x64(x64)(program)
         return mesh, program, *jax.tree.map(partial(NamedSharding, mesh), (outs, ins))
 
     partitioned = custom_partitioning(lambda *operands: whole(*operands))
-    partitioned.def_partition(split, decode_shardings=False, sharding_rule=_rule(ctx, call))
+    partitioned.def_partition(split, decode_shardings=False, sharding_rule=partitioner.rule())
     return partitioned
-
-
-def _rule(ctx: Context, call: Call) -> str:
-    """Shardy's rule for the call, in einsum notation: axes with one name are sharded together."""
-    shape = ctx.avals_in[0].shape
-
-    def factors(own: Shape, name: str, is_operand: bool) -> str:
-        shared = [axis for axis in shared_axes(own, shape) if own[axis] != 1]
-        # A sharded scale or bias is gathered. If its sharding spread to x's rows, no kernel could
-        # take them.
-        if is_operand and own != shape and len(shared) == 1 and shared[0] - len(shape) in call.axes:
-            shared = []
-        return " ".join(f"shared{i}" if i in shared else f"{name}_{i}" for i in range(len(own)))
-
-    ins = (factors(aval.shape, f"in{k}", True) for k, aval in enumerate(ctx.avals_in))
-    outs = (factors(aval.shape, f"out{k}", False) for k, aval in enumerate(ctx.avals_out))
-    return f"{', '.join(ins)} -> {', '.join(outs)}"
