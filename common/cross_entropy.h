@@ -5,6 +5,11 @@
 
 namespace jaxnorm {
 
+template <typename Real>
+JAXNORM_INLINE void store_number(const Buffer& result, int64_t row, Real number) {
+  if (result) result.as<Real>()[row] = number;
+}
+
 // What every form of cross-entropy knows. A row's *target* is its labels, smoothed: (1 - smoothing)
 // * label + smoothing / width.
 struct Classes {
@@ -13,7 +18,7 @@ struct Classes {
   Buffer labels;  // An int32 for each row, or soft labels of the logits' shape.
   double soft_cap = 0;
   double smoothing = 0;
-  int64_t ignore_index = 0;  // Beyond int32 when no label is ignored.
+  int64_t ignore_index = int64_t{1} << 32;  // Beyond int32 when no label is ignored.
   SavedExpSums saved;
 
   JAXNORM_INLINE bool has(int32_t label) const { return label >= 0 && label < layout.width; }
@@ -45,25 +50,27 @@ struct CrossEntropyForward {
   Classes classes;
   Buffer loss;
   Buffer logsumexp;
+  bool is_one_hot =
+      false;  // Whether a label out of range stands for zeros. Otherwise it gives NaN.
 
-  // `its_logit()` is only called for a label that exists.
+  // `sums` weigh each logit by 1 / width. `its_logit()` is only called for a label that exists.
   template <typename Real, typename Logit>
   JAXNORM_INLINE void finish(int64_t row, ClassSums<Real> sums, int32_t label,
                              Logit its_logit) const {
     const Real maximum = sums.exps.maximum, log_sum = sums.exps.log_sum();
+    const Real smoothing = classes.smoothing;
     Real value = label == classes.ignore_index ? 0 : kNan<Real>;
     if (label != classes.ignore_index && classes.has(label)) {
-      const Real smoothing = classes.smoothing, own = maximum / 2 - its_logit() / 2;
+      const Real own = maximum / 2 - its_logit() / 2;
       value =
           log_sum + 2 * (smoothing > 0 ? (1 - smoothing) * own + smoothing * sums.half_gap : own);
+    } else if (is_one_hot) {
+      value = smoothing > 0 ? smoothing * (log_sum + 2 * sums.half_gap) : 0;
     }
-    const auto store = [row](const Buffer& result, Real number) JAXNORM_INLINE_LAMBDA {
-      if (result) result.as<Real>()[row] = number;
-    };
-    store(loss, value);
-    store(logsumexp, maximum + log_sum);
-    store(classes.saved.maximum, maximum);
-    store(classes.saved.log_sum, log_sum);
+    store_number(loss, row, value);
+    store_number(logsumexp, row, maximum + log_sum);
+    store_number(classes.saved.maximum, row, maximum);
+    store_number(classes.saved.log_sum, row, log_sum);
   }
 };
 
@@ -71,6 +78,15 @@ struct CrossEntropyBackward {
   Classes classes;
   Buffer dloss;
   Buffer dlogsumexp;
+  Buffer dlogits;  // It may be the logits' own buffer.
+};
+
+// Both directions at once, for cotangents that are known beforehand. It `is_one_hot`.
+struct CrossEntropyWithGradient : CrossEntropyForward {
+  Parameter bias;  // Added before the cap.
+  Buffer dloss;
+  Buffer dlogsumexp;
+  Buffer dsquare;  // Of logsumexp².
   Buffer dlogits;  // It may be the logits' own buffer.
 };
 
@@ -92,40 +108,33 @@ struct ClassWeights {
     is_zero = unused && dlogsumexp == 0;
   }
 
-  // For CrossEntropyWithGradient.
-  JAXNORM_INLINE ClassWeights(Smoothing<Real> smoothing, ClassSums<Real> sums, Real dloss,
-                              Real dlogsumexp, Real dsquare)
-      : of_probability(dloss * sums.mass + dlogsumexp),
-        of_class(dloss * smoothing.spread),
-        of_label(dloss * smoothing.kept),
+  JAXNORM_INLINE ClassWeights(const CrossEntropyWithGradient& loss, Smoothing<Real> smoothing,
+                              int32_t label, ExpSum<Real> exps, Real dloss, Real dlogsumexp,
+                              Real dsquare)
+      : of_class(dloss * smoothing.spread),
+        of_label(loss.classes.has(label) ? dloss * smoothing.kept : 0),
         is_zero(dloss == 0 && dlogsumexp == 0 && dsquare == 0) {
-    if (dsquare != 0) of_probability += 2 * dsquare * (sums.exps.maximum + sums.exps.log_sum());
-  }
-};
-
-// The results for a target that may have any sum, its *mass*.
-struct Losses {
-  Buffer loss;
-  Buffer logsumexp;
-  Buffer mass;
-
-  template <typename Real>
-  JAXNORM_INLINE void store(int64_t row, ClassSums<Real> sums, const SavedExpSums& saved) const {
-    const Real maximum = sums.exps.maximum, log_sum = sums.exps.log_sum();
-    const auto put = [row](const Buffer& result, Real number) JAXNORM_INLINE_LAMBDA {
-      if (result) result.as<Real>()[row] = number;
-    };
-    put(loss, sums.mass * log_sum + 2 * sums.half_gap);
-    put(logsumexp, maximum + log_sum);
-    put(mass, sums.mass);
-    put(saved.maximum, maximum);
-    put(saved.log_sum, log_sum);
+    of_probability = (loss.classes.has(label) ? dloss : dloss * (1 - smoothing.kept)) + dlogsumexp;
+    if (dsquare != 0) of_probability += 2 * dsquare * (exps.maximum + exps.log_sum());
   }
 };
 
 struct SoftCrossEntropyForward {
   Classes classes;
-  Losses losses;
+  Buffer loss;
+  Buffer logsumexp;
+  Buffer mass;  // The target's sum.
+
+  // `sums` weigh each logit by its target.
+  template <typename Real>
+  JAXNORM_INLINE void finish(int64_t row, ClassSums<Real> sums) const {
+    const Real maximum = sums.exps.maximum, log_sum = sums.exps.log_sum();
+    store_number(loss, row, sums.mass * log_sum + 2 * sums.half_gap);
+    store_number(logsumexp, row, maximum + log_sum);
+    store_number(mass, row, sums.mass);
+    store_number(classes.saved.maximum, row, maximum);
+    store_number(classes.saved.log_sum, row, log_sum);
+  }
 };
 
 struct SoftCrossEntropyBackward {
@@ -135,18 +144,6 @@ struct SoftCrossEntropyBackward {
   Buffer dlogsumexp;
   Buffer dlogits;  // It may be the logits' own buffer.
   Buffer dlabels;
-};
-
-// Both directions at once, for cotangents that are known beforehand. A label that is out of range
-// stands for zeros.
-struct CrossEntropyWithGradient {
-  Classes classes;
-  Parameter bias;  // Added before the cap.
-  Buffer dloss;
-  Buffer dlogsumexp;
-  Buffer dsquare;  // Of logsumexp².
-  Losses losses;
-  Buffer dlogits;  // It may be the logits' own buffer.
 };
 
 }  // namespace jaxnorm

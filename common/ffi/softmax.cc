@@ -65,11 +65,6 @@ Classes read_ignoring_classes(RowCall& call, SavedExpSums saved) {
   return classes;
 }
 
-Losses read_losses(RowCall& call) {
-  return {call.result("loss", kPerRow, call.real()), call.result("logsumexp", kPerRow, call.real()),
-          call.result("mass", kPerRow, call.real())};
-}
-
 }  // namespace
 
 SoftmaxForward read_softmax_forward(RowCall& call, bool log) {
@@ -117,7 +112,10 @@ CrossEntropyBackward read_cross_entropy_backward(RowCall& call) {
 }
 
 SoftCrossEntropyForward read_soft_cross_entropy_forward(RowCall& call) {
-  return {read_classes(call, soft_labels(call), saved_results(call)), read_losses(call)};
+  return {.classes = read_classes(call, soft_labels(call), saved_results(call)),
+          .loss = call.result("loss", kPerRow, call.real()),
+          .logsumexp = call.result("logsumexp", kPerRow, call.real()),
+          .mass = call.result("mass", kPerRow, call.real())};
 }
 
 SoftCrossEntropyBackward read_soft_cross_entropy_backward(RowCall& call) {
@@ -134,14 +132,19 @@ SoftCrossEntropyBackward read_soft_cross_entropy_backward(RowCall& call) {
 }
 
 CrossEntropyWithGradient read_cross_entropy_with_gradient(RowCall& call) {
-  const Classes classes = read_classes(call, integer_labels(call), {});
-  return {.classes = classes,
-          .bias = call.parameter("bias", call.floats()),
-          .dloss = call.operand("dloss", kPerRow, call.real()),
-          .dlogsumexp = call.operand("dlogsumexp", kPerRow, call.real()),
-          .dsquare = call.operand("dsquare", kPerRow, call.real()),
-          .losses = read_losses(call),
-          .dlogits = call.result("dlogits", kFull, classes.logits.dtype)};
+  CrossEntropyWithGradient loss;
+  loss.classes = read_classes(call, integer_labels(call), {});
+  loss.loss = call.result("loss", kPerRow, call.real());
+  loss.logsumexp = call.result("logsumexp", kPerRow, call.real());
+  loss.is_one_hot = true;
+  loss.bias = call.parameter("bias", call.floats());
+  Call::require(!loss.bias || (loss.classes.layout.groups == 1 && loss.bias.column_stride == 1),
+                "bias", "must have one value for each class");
+  loss.dloss = call.operand("dloss", kPerRow, call.real());
+  loss.dlogsumexp = call.operand("dlogsumexp", kPerRow, call.real());
+  loss.dsquare = call.operand("dsquare", kPerRow, call.real());
+  loss.dlogits = call.result("dlogits", kFull, loss.classes.logits.dtype);
+  return loss;
 }
 
 }  // namespace jaxnorm

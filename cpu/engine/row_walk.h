@@ -59,6 +59,13 @@ class RowWalk {
     for (int64_t index = task_.first_tile; index < task_.end_tile; ++index) body(tile(index));
   }
 
+  // The tile with this column, if it is among the task's.
+  template <typename Body>
+  JAXNORM_INLINE void at_column(int64_t column, Body body) const {
+    const int64_t index = column / kTileWidth;
+    if (index >= task_.first_tile && index < task_.end_tile) body(tile(index));
+  }
+
   // Merges `of_tile(tile)` over the row. Returns false if this round only stores its tiles'
   // summaries: the caller then skips the row, and a later round gets the merged one. kIndex numbers
   // an operation's summaries.

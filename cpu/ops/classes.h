@@ -46,13 +46,23 @@ ClassSums<Real> class_sums(const auto& walk, Tile tile, const Real* z, Real mass
   return {{maximum, both.first}, mass, both.second};
 }
 
-// The function from a place to `value` in the label's column, and 0 elsewhere.
+// Takes the current row's sums, and stores its loss. False if the caller is to skip the row.
 template <typename Real>
-auto one_hot(Tile tile, int32_t label, Real value) {
-  const int place = greater<int64_t>(-1, lesser<int64_t>(label - tile.column, kTileWidth));
-  return [=](auto at) {
-    return lane_numbers<Real>() == place - at.index ? splat(value) : Vector<Real>{};
+bool measure(auto& walk, const CrossEntropyForward& loss, ClassLogits<Real>& logits,
+             ClassSums<Real>& sums) {
+  const Classes& classes = loss.classes;
+  const Real per_class = 1 / static_cast<Real>(classes.layout.width);
+  const auto of_tile = [&](Tile tile) {
+    return class_sums(walk, tile, logits(tile), tile.size * per_class,
+                      [=](auto) { return splat(per_class); });
   };
+  if (!walk.reduce(sums, of_tile)) return false;
+  // The task with the label's tile, since another may be overwriting its own by now.
+  const int32_t label = classes.labels.as<int32_t>()[walk.row()];
+  walk.at_column(classes.has(label) ? label : 0, [&](Tile tile) {
+    loss.finish(walk.row(), sums, label, [&] { return logits(tile)[label - tile.column]; });
+  });
+  return true;
 }
 
 // That of the current row, for an integer label.
@@ -64,9 +74,12 @@ void write_gradient(auto& walk, const Buffer& dlogits, ClassLogits<Real>& logits
     const auto write = [&](auto value) { walk.write(dlogits, tile, value); };
     if (weights.is_zero) return write([](auto) { return Vector<Real>{}; });
     const Real* z = logits(tile);
-    const auto gradient = [=, of_label = one_hot(tile, label, weights.of_label)](auto at) {
+    const int place = greater<int64_t>(-1, lesser<int64_t>(label - tile.column, kTileWidth));
+    const auto gradient = [=](auto at) {
       const auto p = Math<Real>::exp2((at(z) - maximum) * kLog2E<Real> + shift);
-      return (p * weights.of_probability - weights.of_class) - of_label(at);
+      const Vector<Real> d = p * weights.of_probability - weights.of_class;
+      if (static_cast<unsigned>(place - at.index) >= kLanes<Real>) return d;
+      return lane_numbers<Real>() == place - at.index ? d - weights.of_label : d;
     };
     if (!logits.cap) return write(gradient);
     write([=, cap = logits.cap](auto at) { return gradient(at) * cap.slope_at(at(z)); });

@@ -8,22 +8,8 @@ namespace {
 
 template <typename Real>
 void walk_rows(RowWalk<Real, 1>& walk, const CrossEntropyForward& loss) {
-  const Classes& classes = loss.classes;
-  const int64_t width = classes.layout.width;
-  const Real per_class = 1 / static_cast<Real>(width);
-  ClassLogits<Real> logits(walk, classes), label_logit(walk, classes);
-
-  while (walk.next_row()) {
-    ClassSums<Real> sums;
-    const auto of_tile = [&](Tile tile) {
-      return class_sums(walk, tile, logits(tile), tile.size * per_class,
-                        [=](auto) { return splat(per_class); });
-    };
-    if (!walk.reduce(sums, of_tile) || !walk.leads_row()) continue;
-    const int32_t label = classes.labels.as<int32_t>()[walk.row()];
-    loss.finish(walk.row(), sums, label,
-                [&] { return *label_logit({label, walk.row() * width + label, 1}); });
-  }
+  ClassLogits<Real> logits(walk, loss.classes);
+  for (ClassSums<Real> sums; walk.next_row();) measure(walk, loss, logits, sums);
 }
 
 }  // namespace

@@ -8,25 +8,14 @@ namespace {
 
 template <typename Real>
 void walk_rows(RowWalk<Real, 1, true>& walk, const CrossEntropyWithGradient& loss) {
-  const Classes& classes = loss.classes;
-  const Smoothing<Real> smoothing(classes);
-  ClassLogits<Real> logits(walk, classes, loss.bias);
+  const Smoothing<Real> smoothing(loss.classes);
+  ClassLogits<Real> logits(walk, loss.classes, loss.bias);
 
   while (walk.next_row()) {
-    const int32_t label = classes.labels.as<int32_t>()[walk.row()];
     ClassSums<Real> sums;
-    const auto of_tile = [&](Tile tile) {
-      const bool has_label = label >= tile.column && label - tile.column < tile.size;
-      return class_sums(walk, tile, logits(tile),
-                        tile.size * smoothing.spread + has_label * smoothing.kept,
-                        [=, hot = one_hot(tile, label, smoothing.kept)](auto at) {
-                          return hot(at) + smoothing.spread;
-                        });
-    };
-    if (!walk.reduce(sums, of_tile)) continue;
-    if (walk.leads_row()) loss.losses.store(walk.row(), sums, {});
-    if (!loss.dlogits) continue;
-    const ClassWeights<Real> weights(smoothing, sums, walk.number(loss.dloss),
+    if (!measure(walk, loss, logits, sums) || !loss.dlogits) continue;
+    const int32_t label = loss.classes.labels.as<int32_t>()[walk.row()];
+    const ClassWeights<Real> weights(loss, smoothing, label, sums.exps, walk.number(loss.dloss),
                                      walk.number(loss.dlogsumexp), walk.number(loss.dsquare));
     write_gradient(walk, loss.dlogits, logits, sums.exps.maximum, sums.exps.log_sum(), label,
                    weights);

@@ -20,8 +20,7 @@ void walk_rows(RowWalk<Real, 2>& walk, const SoftCrossEntropyForward& loss) {
       const Real mass = sum_of<Real>(tile.size, [=](auto at) { return at.inside(target(at)); });
       return class_sums(walk, tile, logits(tile), mass, target);
     };
-    if (walk.reduce(sums, of_tile) && walk.leads_row())
-      loss.losses.store(walk.row(), sums, classes.saved);
+    if (walk.reduce(sums, of_tile) && walk.leads_row()) loss.finish(walk.row(), sums);
   }
 }
 

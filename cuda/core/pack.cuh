@@ -85,13 +85,12 @@ struct Runs {
     return ((rank & -kLanes) * kPacks + (rank & (kLanes - 1))) * kPackSize;
   }
 
-  // Calls `body(i)` if the thread's element i lies this far beyond its first column.
-  template <typename Body>
-  JAXNORM_DEVICE static void at_distance(uint64_t distance, Body body) {
-    if (distance >= kPacks * kPackStride || distance % kPackStride >= kPackSize) return;
-    unrolled<kPacks * kPackSize>([&](int i) {
-      if (static_cast<int>(distance) == i / kPackSize * kPackStride + i % kPackSize) body(i);
-    });
+  // The bit of the thread's element that lies this far beyond its first column, or 0.
+  JAXNORM_DEVICE static uint32_t bit_at(uint64_t distance) {
+    const uint32_t pack = distance / kPackStride, element = distance % kPackStride;
+    const bool is_own = distance < kPacks * kPackStride && element < kPackSize;
+    // A test of `index == i` would become an index, and put the values in local memory.
+    return opaque(is_own ? 1u << (pack * kPackSize + element) : 0);
   }
 };
 

@@ -45,7 +45,7 @@ struct CrossEntropyBackwardOp {
           const Real p = Math<Real>::exp2(fma(logit(i) - maximum, kLog2E<Real>, shift));
           d[i] = fma(p, weights.of_probability, -weights.of_class);
         });
-        rows.at_column(label, [&](int i) { d[i] -= weights.of_label; });
+        subtract_at(d, rows.bit_of(label), weights.of_label);
         return d;
       };
       Fragment x = rows.read(kLogits), d;

@@ -7,28 +7,32 @@
 namespace jaxnorm::gpu {
 namespace {
 
-// A bias takes the general kernel.
-template <typename StoredTypes>
+// A cluster waits for its slowest warp. So all that concerns the label comes after its exchange.
+template <typename StoredTypes, bool kBiased>
 struct CrossEntropyWithGradientOp {
   using Problem = CrossEntropyWithGradient;
   using Types = StoredTypes;
   using Real = typename Types::Real;
   using Summaries = std::tuple<ClassSums<Real>>;
   enum { kLogits, kInputs };
-  static constexpr bool kBiased = !Types::kUniform;
-  static constexpr RowTraits kTraits{.types = Types::kClass,
-                                     .max_packs = max_packs<Types>(4, 3),
-                                     .direct = Direct::kWithCluster,
-                                     .quads = false,
-                                     .masks_overhang = true,
-                                     .resident_threads = kBiased ? kMaxBlockThreads : 768};
+  static constexpr RowTraits kTraits{
+      .types = Types::kClass,
+      .max_packs = max_packs<Types>(4, 3),
+      .direct = kBiased ? Direct::kWithClusterAndParameters : Direct::kWithCluster,
+      .quads = false,
+      .masks_overhang = true,
+      .resident_threads = kBiased ? kMaxBlockThreads : 768};
 
   CrossEntropyWithGradient loss;
   SoftCap<Real> cap;
   Smoothing<Real> smoothing;
+  Real per_class;  // 0 without smoothing.
 
   explicit CrossEntropyWithGradientOp(const CrossEntropyWithGradient& loss)
-      : loss(loss), cap(loss.classes.soft_cap), smoothing(loss.classes) {}
+      : loss(loss),
+        cap(loss.classes.soft_cap),
+        smoothing(loss.classes),
+        per_class(loss.classes.smoothing > 0 ? 1.0 / loss.classes.layout.width : 0) {}
 
   JAXNORM_INLINE ParameterList<1> parameters() const { return {&loss.bias}; }
 
@@ -43,42 +47,48 @@ struct CrossEntropyWithGradientOp {
     RowReader<Rows, int32_t, 1> labels(rows, {loss.classes.labels.data});
 
     while (rows.next_row()) {
-      const int32_t given = labels.read(rows)[0];
-      const int64_t label = loss.classes.has(given) ? given : kNoColumn;
       Fragment z = rows.read(kLogits);
       if (kBiased) unrolled<kSize>([&](int i) { z[i] += bias[i]; });
       if (cap) unrolled<kSize>([&](int i) { z[i] = cap.logit(cap.tanh(z[i])); });
       z.mask(rows.inside(), -kInfinity<Real>);
 
-      // z turns into the tile's exponentials, unless the cap's slope still needs it.
-      ClassSums<Real> row, tile;
+      // z turns into the tile's exponentials. A cap's slope follows from those only where they do
+      // not underflow, so with a cap they are formed twice.
+      ClassSums<Real> row;
+      Real tile_maximum;
       bool has_exps = false;
       const auto of_cluster = [&] {
-        const Real maximum = rows.team().max(largest_of(z, kLowest<Real>));
-        tile = weighed(rows, z, label, maximum);
-        tile.exps.sum = cap ? sum_of<kSize>([&](int i) { return exp_below(z[i], maximum); })
-                            : sum_of<kSize>([&](int i) { return z[i] = exp_below(z[i], maximum); });
+        const Real maximum = tile_maximum = rows.team().max(largest_of(z, kLowest<Real>));
+        ClassSums<Real> tile = per_class > 0 ? mean_gap(rows, z, maximum) : ClassSums<Real>{};
         has_exps = !cap;
-        tile.exps.sum = rows.team().sum(tile.exps.sum);
-        return rows.reduce_cluster(tile);
+        const Real sum = sum_of<kSize>([&](int i) {
+          const Real exp = exp_below(z[i], maximum);
+          if (has_exps) z[i] = exp;
+          return exp;
+        });
+        tile.exps = {maximum, rows.team().sum(sum)};
+        return per_class > 0 ? rows.reduce_cluster(tile)
+                             : ClassSums<Real>{rows.reduce_cluster(tile.exps)};
       };
       const bool is_merged = rows.reduce(row, of_cluster);
+      const int32_t label = labels.read(rows)[0];
       const auto d = cotangents.read(rows);
       if (!is_merged) continue;
-      if (rows.rank_in_row() == 0 && rows.has_row()) loss.losses.store(rows.row(), row, {});
+
+      // The thread that holds the label's logit reads it again, before it overwrites it.
+      const int32_t column = loss.classes.has(label) ? label : 0;
+      const uint32_t is_label = rows.has_row() ? rows.bit_of(column) : 0;
+      rarely(is_label,
+             [&] { loss.finish(rows.row(), row, label, [&] { return logit_at(rows, column); }); });
       if (!loss.dlogits) continue;
 
-      const ClassWeights<Real> weights(smoothing, row, d[0], d[1], d[2]);
+      const ClassWeights<Real> weights(loss, smoothing, label, row.exps, d[0], d[1], d[2]);
       const Real factor = weights.of_probability * Math<Real>::reciprocal(row.exps.sum);
-      if (weights.is_zero) {
-        z = {};
-      } else if (has_exps) {
-        const Real own = factor * exp_below(tile.exps.maximum, row.exps.maximum);
+      if (has_exps) {
+        const Real own = factor * exp_below(tile_maximum, row.exps.maximum);
         unrolled<kSize>([&](int i) { z[i] = fma(z[i], own, -weights.of_class); });
-        rows.at_column(label, [&](int i) { z[i] -= weights.of_label; });
+        subtract_at(z, is_label, weights.of_label);
       } else {
-        uint32_t is_label = 0;
-        rows.at_column(label, [&](int i) { is_label = 1u << i; });
         unrolled<kSize>([&](int i) {
           const Real tanh = cap ? z[i] * cap.inverse : 0;
           z[i] = fma(exp_below(z[i], row.exps.maximum), factor, -weights.of_class);
@@ -86,37 +96,44 @@ struct CrossEntropyWithGradientOp {
           z[i] *= fma(-tanh, tanh, Real{1});
         });
       }
+      rarely(weights.is_zero, [&] { z = {}; });
+      sync_warp();  // A float32 pack may be stored by another lane.
       rows.write(loss.dlogits, z);
     }
   }
 
  private:
-  static constexpr int64_t kNoColumn = -(int64_t{1} << 32);  // Not even in an overhang.
-
-  // The team's sums over the target. Its exponentials are left out.
   template <BasicRows Rows, typename Fragment>
-  JAXNORM_DEVICE ClassSums<Real> weighed(Rows& rows, const Fragment& z, int64_t label,
-                                         Real maximum) const {
-    ClassSums<Real> sums{{maximum, 0}};
-    const auto half_gap = [&](int i) { return fma(z[i], Real{-0.5}, maximum / 2); };
-    if (smoothing.spread > 0) {
-      const uint32_t inside = rows.inside();
-      sums.mass = __popc(inside) * smoothing.spread;
-      sums.half_gap = sum_of<Fragment::kSize>(
-          [&](int i) { return inside >> i & 1 ? half_gap(i) * smoothing.spread : 0; });
-    }
-    rows.at_column(label, [&](int i) {
-      sums.mass += smoothing.kept;
-      sums.half_gap += smoothing.kept * half_gap(i);
+  JAXNORM_DEVICE ClassSums<Real> mean_gap(Rows& rows, const Fragment& z, Real maximum) const {
+    const uint32_t inside = rows.inside();
+    Real mass = __popc(inside) * per_class,
+         half_gap = sum_of<Fragment::kSize>([&](int i) {
+           return inside >> i & 1 ? fma(z[i], Real{-0.5}, maximum / 2) * per_class : 0;
+         });
+    rows.team().sum_both(mass, half_gap);
+    return {{}, mass, half_gap};
+  }
+
+  template <BasicRows Rows>
+  JAXNORM_DEVICE Real logit_at(const Rows& rows, int32_t column) const {
+    const Buffer& logits = loss.classes.logits;
+    Real logit;
+    Types::with(logits.dtype, [&]<typename T>(T) {
+      logit = widen(logits.as<T>()[rows.row() * loss.classes.layout.width + column]);
     });
-    rows.team().sum_both(sums.mass, sums.half_gap);
-    return sums;
+    if (kBiased && loss.bias) {
+      AnyType<Real>::with(loss.bias.dtype,
+                          [&]<typename T>(T) { logit += widen(loss.bias.as<T>()[column]); });
+    }
+    return cap ? cap.logit(cap.tanh(logit)) : logit;
   }
 };
 
 }  // namespace
 
 void run(const CrossEntropyWithGradient& loss, Workspace workspace, Stream stream) {
+  // With nothing of the logits' size to write, no row has to stay on chip.
+  if (!loss.dlogits && !loss.bias) return run(CrossEntropyForward(loss), workspace, stream);
   const Classes& classes = loss.classes;
   const RowJob job{.op = RowOp::kCrossEntropyWithGradient,
                    .layout = classes.layout,
@@ -124,10 +141,14 @@ void run(const CrossEntropyWithGradient& loss, Workspace workspace, Stream strea
                    .inputs = {&classes.logits, 1},
                    .results = {&loss.dlogits, 1},
                    .summaries = 1};
-  const auto launch = [&]<typename Types>(Types) {
-    run_rows(CrossEntropyWithGradientOp<Types>(loss), job, workspace, stream);
+  const auto biased = [&]<typename Types>(Types) {
+    run_rows(CrossEntropyWithGradientOp<Types, true>(loss), job, workspace, stream);
   };
-  with_types({classes.logits}, !loss.bias, launch, launch);
+  const auto specialized = [&]<typename Types>(Types types) {
+    if (loss.bias) return biased(types);
+    run_rows(CrossEntropyWithGradientOp<Types, false>(loss), job, workspace, stream);
+  };
+  with_types({classes.logits}, true, specialized, biased);
 }
 
 }  // namespace jaxnorm::gpu

@@ -29,6 +29,16 @@ JAXNORM_DEVICE auto sum_of(Term term) {
   return chain[0] + chain[1];
 }
 
+// From the elements whose bit is set. Few threads have any.
+template <typename Real, int kPacks>
+JAXNORM_DEVICE void subtract_at(Values<Real, kPacks>& values, uint32_t bits, Real amount) {
+  rarely(bits, [&] {
+    unrolled<kPacks * kPackSize>([&](int i) {
+      if (bits >> i & 1) values[i] -= amount;
+    });
+  });
+}
+
 template <typename Real>
 struct SoftCap {
   Real cap;

@@ -17,6 +17,7 @@ template <typename Problem>
 void load_kernels_for() {
   load(kernels_for<Problem>());
   load(kernels_for<PartialSums>());
+  if (std::is_same_v<Problem, CrossEntropyWithGradient>) load(kernels_for<CrossEntropyForward>());
 }
 
 void run(const NormForward& norm, Workspace workspace, Stream stream);

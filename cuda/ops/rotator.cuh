@@ -14,7 +14,6 @@ constexpr RowTraits rotating_traits() {
   return {.types = Types::kClass,
           .max_packs = max_packs<Types>(2, 1),
           .tiled_packs = Types::kClass == TypeClass::kFloat64,
-          .quads = false,
           .permutes = true};
 }
 
@@ -41,6 +40,12 @@ class Rotator {
   }
 
  private:
+  // Beyond the pairs, the partner is another column of the row, and its sine is 0.
+  JAXNORM_DEVICE static bool exchanges(int pairs, int width) {
+    return (pairs & (pairs - 1)) == 0 && (pairs | width) % kPackSize == 0 &&
+           width <= kWarpSize * Fragment::kSize;
+  }
+
   JAXNORM_DEVICE Fragment partners(const Rows& rows, const Fragment& values) const {
     const int pairs = rotation_.pairs, width = rows.layout().width;
     if (rotation_.interleaved && width % 2 == 0) {  // No pair straddles two packs.
@@ -48,6 +53,7 @@ class Rotator {
       unrolled<Fragment::kSize>([&](int i) { swapped[i] = values[i ^ 1]; });
       return swapped;
     }
+    if (!rotation_.interleaved && exchanges(pairs, width)) return rows.exchanged(values, pairs);
     return rows.permuted(values, (width | pairs) % kPackSize == 0, [&](int column) {
       if (static_cast<unsigned>(column) >= 2 * pairs) return column;
       if (rotation_.interleaved) return column ^ 1;

@@ -43,9 +43,7 @@ struct SoftCrossEntropyForwardOp {
 
   JAXNORM_DEVICE Unused look_up(int64_t) const { return Unused(); }
 
-  JAXNORM_DEVICE void finish(int64_t row, Summary sums, Unused) const {
-    loss.losses.store(row, sums, loss.classes.saved);
-  }
+  JAXNORM_DEVICE void finish(int64_t row, Summary sums, Unused) const { loss.finish(row, sums); }
 };
 
 }  // namespace

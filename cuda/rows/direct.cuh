@@ -71,10 +71,7 @@ class DirectRows {
     return bits & load_flags<kPacks>(source, kPackStride, [&](int p) { return is_live(p); });
   }
 
-  template <typename Body>
-  JAXNORM_DEVICE void at_column(int64_t column, Body body) const {
-    Places::at_distance(column - first_, body);
-  }
+  JAXNORM_DEVICE uint32_t bit_of(int64_t column) const { return Places::bit_at(column - first_); }
 
   JAXNORM_DEVICE bool next_row() { return ++visits_ == 1; }
   JAXNORM_DEVICE bool has_next_row() const { return visits_ == 0 && has_row(); }

@@ -54,14 +54,14 @@ class ColumnParameter {
 template <typename Rows, typename Summary = PowerSums<typename Rows::Real>>
 concept BasicRows =
     requires(Rows rows, ColumnParameter parameter, Buffer result, typename Rows::Fragment values,
-             Summary summary, Summary (*of_cluster)(), void (*body)(int)) {
+             Summary summary, Summary (*of_cluster)()) {
       rows.columns(parameter);
       rows.factors(parameter, 0);
       rows.kept(parameter);
       rows.next_row();
       rows.row();
       rows.next_row_index();
-      rows.at_column(0, body);
+      rows.bit_of(0);
       rows.read(0);
       rows.inside();
       rows.team();

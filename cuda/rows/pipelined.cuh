@@ -14,7 +14,10 @@ class PipelinedRows {
   static constexpr bool kQuad = kKind == RowKernel::kPipelinedQuad,
                         kTiled = kKind == RowKernel::kPipelinedTiles;
   using Types = typename Op::Types;
-  using Columns = Tile<typename Types::Real, kPacks, kQuad ? kMinTeam : kRunLanes>;
+  static constexpr bool kStagesStores = kQuad && !Op::kTraits.permutes;
+  static constexpr int kLanes = kQuad ? kMinTeam : kRunLanes;
+  using Places = Runs<kPacks, kLanes>;
+  using Columns = Tile<typename Types::Real, kPacks, kLanes>;
 
  public:
   using Real = typename Types::Real;
@@ -73,10 +76,9 @@ class PipelinedRows {
     return plan_.last_read ? bits & tile_.bits_below(read_end()) : bits;
   }
 
-  // Calls `body(i)` if element i is in this column.
-  template <typename Body>
-  JAXNORM_DEVICE void at_column(int64_t column, Body body) const {
-    Runs<kPacks, kQuad ? kMinTeam : kRunLanes>::at_distance(column - first_column(), body);
+  // Bit i says whether element i is in this column.
+  JAXNORM_DEVICE uint32_t bit_of(int64_t column) const {
+    return Places::bit_at(column - first_column());
   }
 
   // The thread's place in the array: its indices along the walk axis start at `first_step()`.
@@ -152,14 +154,29 @@ class PipelinedRows {
     return false;
   }
 
+  // Gives each element the value in the column `its own ^ distance`, for a power of two that is a
+  // multiple of the pack's size. The row is not ragged, and a warp or less holds it.
+  JAXNORM_DEVICE Fragment exchanged(const Fragment& values, int distance) const {
+    static_assert(kPacks <= 2);
+    Fragment others;
+    if (kPacks == 2 && distance == kPackStride) {
+      unrolled<Fragment::kSize>(
+          [&](int i) { others[i] = values[(i + kPackSize) % Fragment::kSize]; });
+    } else {
+      const int lanes = distance / (distance > kPackStride ? Fragment::kSize : kPackSize);
+      unrolled<Fragment::kSize>([&](int i) { others[i] = shuffle_xor(values[i], lanes); });
+    }
+    return others;
+  }
+
   // Gives each element the value that the team holds in the column `source(its own column)`, which
   // must be the same column for one outside the row. `keeps_packs` promises that the row is not
   // ragged, and that `source` moves packs whole. The whole team calls it.
   template <typename Source>
   JAXNORM_DEVICE Fragment permuted(Fragment values, bool keeps_packs, Source source) const {
-    static_assert(Op::kTraits.permutes && !kQuad);
+    static_assert(Op::kTraits.permutes);
     // Not `lead()`, which changes in a team that has run out of rows.
-    const int first = first_column(), lead = Runs<kPacks, kRunLanes>::first_column(rank()) - first;
+    const int first = first_column(), lead = Places::first_column(rank()) - first;
     Real* const row =
         reinterpret_cast<Real*>(shared_ + plan_.tiling.staging_offset / sizeof(uint4)) +
         team_in_block() * plan_.tiling.tile_width() + lead;
@@ -186,7 +203,7 @@ class PipelinedRows {
     Types::with(result.dtype, [&]<typename T>(T) {
       T* const target = result.as<T>() +
                         (Op::kTraits.pitched ? result.pitched(offset_, first_column()) : offset_);
-      if constexpr (kQuad) {
+      if constexpr (kStagesStores) {
         if (__builtin_expect(plan_.has_runs && !any_lane(!has_row()), true))
           return staged_store_.store(tile_, target, values);
       }
@@ -306,7 +323,7 @@ class PipelinedRows {
   uint32_t group_;
   int64_t row_;
   Columns tile_;
-  std::conditional_t<kQuad, StagedStore<Columns>, Unused> staged_store_;
+  std::conditional_t<kStagesStores, StagedStore<Columns>, Unused> staged_store_;
   int64_t offset_;  // Of the thread's first column in the current row.
   int rows_left_;   // The current one included.
 };

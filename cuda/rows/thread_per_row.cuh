@@ -62,14 +62,7 @@ class ThreadPerRow {
     return bits & tile_.bits_below(number<int32_t>(plan_.last_read) + int64_t{1});
   }
 
-  template <typename Body>
-  JAXNORM_DEVICE void at_column(int32_t column, Body body) const {
-    // A test of `column == i` would become an index, and put the values in local memory.
-    const uint32_t bit = opaque(static_cast<uint32_t>(column) < Fragment::kSize ? 1u << column : 0);
-    unrolled<Fragment::kSize>([&](int i) {
-      if (bit >> i & 1) body(i);
-    });
-  }
+  JAXNORM_DEVICE uint32_t bit_of(int64_t column) const { return Runs<kPacks, 1>::bit_at(column); }
 
   JAXNORM_DEVICE bool next_row() {
     first_row_ = next_first_row();

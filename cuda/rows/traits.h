@@ -33,7 +33,13 @@ struct RowKernelId {
 };
 
 // The direct kernels of an operation.
-enum class Direct { kNone, kWithoutParameters, kWithParameters, kWithCluster };
+enum class Direct {
+  kNone,
+  kWithoutParameters,
+  kWithParameters,
+  kWithCluster,
+  kWithClusterAndParameters
+};
 inline constexpr int kFewestDirectPacks = 2;
 
 struct RowTraits {
@@ -65,7 +71,11 @@ struct RowTraits {
       const bool has_form =
           kernel.kind == kDirect ||
           (kernel.kind == kDirectQuad && kernel.parameters == ParameterType::kFloat32);
-      if (direct != Direct::kWithParameters || !has_form) return false;
+      const bool has_wide_form =
+          kernel.kind == kDirectCluster && kernel.parameters == ParameterType::kFloat32;
+      if (!(direct == Direct::kWithParameters && has_form) &&
+          !(direct == Direct::kWithClusterAndParameters && has_wide_form))
+        return false;
     }
     switch (kernel.kind) {
       case kThreadPerRow:
@@ -75,7 +85,7 @@ struct RowTraits {
       case kDirectQuad:
         return is_direct && packs == kFewestDirectPacks;
       case kDirectCluster:
-        return is_direct && direct == Direct::kWithCluster && packs == kMaxPacks;
+        return is_direct && direct >= Direct::kWithCluster && packs == kMaxPacks;
       case kPipelined:
         return !only_reduces && tuned && packs <= max_packs;
       case kPipelinedQuad:

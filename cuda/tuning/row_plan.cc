@@ -106,7 +106,7 @@ std::optional<RowChoice> choose_direct(const RowJob& job, const RowTraits& trait
     if (*parameter && parameter->dtype != Dtype::kBool)
       bytes += layout.width * size_of(parameter->dtype);
   }
-  if (!latency_bound && bytes > kMostParameterBytes) return {};
+  if (!latency_bound && bytes / tiling->tiles > kMostParameterBytes) return {};
   return {{{tiling->kind, tiling->packs, *parameters}, *tiling}};
 }
 

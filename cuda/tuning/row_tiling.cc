@@ -45,6 +45,8 @@ int alignment_for(int64_t width, const PipelinedTiling& tiling) {
 // Rows of whole packs gain from that only with two packs for each thread and no column sums.
 bool may_be_quad(const RowWork& work, const RowTuning& tuning, int packs) {
   if (!work.traits.has_quads() || packs > tuning.most_quad_packs) return false;
+  // Such rows are heads, which are never ragged. A thread then holds both halves of its pairs.
+  if (work.traits.permutes) return packs == 2 && work.width % kPackSize == 0;
   return work.width % kPackSize != 0 ? work.is_one_group : packs == 2 && work.sum_bytes == 0;
 }
 

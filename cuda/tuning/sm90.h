@@ -76,16 +76,24 @@ inline constexpr TunedRows kRows[] = {
   {{.op = kAddNormBackward},  // dropout_add_layer_norm:1024 float32: 109 -> 109
    kSumming},
 
-  // Not yet timed. Each of these has the tuning of the operation that is most like it.
-  {{.op = kGatedNormForward}, kLight},
-  {{.op = kGatedNormBackward}, kSumming},
-  {{.op = kRotatedNormForward}, kTwoParameters},
-  {{.op = kRotatedNormBackward}, kSumming},
-  {{.op = kSandwichForward}, kTwoParameters},
-  {{.op = kSandwichBackward}, kSumming},
-  {{.op = kGateForward}, {.l2_prefetch = false, .plain_walk = 16, .uneven_walk = 16}},
-  {{.op = kGateBackward, .without = kColumnSums},
-   {.l2_prefetch = false, .plain_walk = 16, .uneven_walk = 16}},
+  {{.op = kGatedNormForward},  // gated_rms_norm:128
+   kLight},
+  // Two packs spill registers.
+  {{.op = kGatedNormBackward},  // gated_rms_norm:128
+   {.cost_of_packs = {1, 3}, .block_threads = 256, .l2_prefetch = false, .most_stages = 2}},
+  // Each walk starts by loading its tables.
+  {{.op = kRotatedNormForward},  // rms_norm_rope:64x1024x16x128
+   {.l2_prefetch = false}},
+  {{.op = kRotatedNormBackward},  // rms_norm_rope:64x1024x16x128
+   {.l2_prefetch = false}},
+  {{.op = kSandwichForward},  // sandwich:1152
+   {.most_stages = 2, .plain_walk = 4, .uneven_walk = 4}},
+  {{.op = kSandwichBackward},  // sandwich:1152
+   kSumming},
+  {{.op = kGateForward},  // swiglu:28672
+   {.l2_prefetch = false, .plain_walk = 4, .uneven_walk = 4}},
+  {{.op = kGateBackward, .without = kColumnSums},  // swiglu:28672
+   {.l2_prefetch = false, .plain_walk = 2, .uneven_walk = 2}},
 
   // Setting up the mask makes a team slower to start, so it takes more rows.
   {{.op = kDropoutForward, .with = kActivation},  // bias_gelu_dropout:4096: 80 -> 85
@@ -130,10 +138,12 @@ inline constexpr TunedRows kRows[] = {
    kLight},
   {{.op = kCrossEntropyWithGradient},
    softmax({.uneven_walk = 8, .ragged_walk = 8, .cluster_walk = 8})},
-  {{.op = kSoftCrossEntropyForward},
+  {{.op = kSoftCrossEntropyForward, .from_width = 4096},  // soft_cross_entropy:128256
+   {.reduce_packs = 32}},
+  {{.op = kSoftCrossEntropyForward},  // soft_cross_entropy:1000
    {.reduce_packs = 16}},
-  {{.op = kSoftCrossEntropyBackward},
-   kLight},
+  {{.op = kSoftCrossEntropyBackward},  // soft_cross_entropy:1000
+   {.cost_of_packs = {1, 3}, .plain_walk = 4, .uneven_walk = 16, .ragged_walk = 16}},
 
   // An L2 prefetch gains by keeping reads and writes apart, and here nothing is written.
   {{.op = kMomentsForward},  // var_mean:4096: 88 -> 100

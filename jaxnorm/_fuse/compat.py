@@ -33,6 +33,7 @@ _BODIES = {
     "while": ("cond_jaxpr", "body_jaxpr"),
 }
 _STOCK_RULES = {"relu": "relu", "_softmax": "softmax", "_logsumexp_impl": "logsumexp"}
+_CUSTOM_CALLS = ("dot_product_attention", "ffi_call", "pallas_call")
 _HEAVY = {"dot_general", "conv_general_dilated", *_BODIES} - {"jit"}
 
 
@@ -157,6 +158,13 @@ def equations_in(jaxpr: Jaxpr) -> Iterator[Eqn]:
     yield from jaxpr.eqns
     for inner in core.subjaxprs(jaxpr):
         yield from equations_in(inner)
+
+
+def has_custom_call(eqn: Eqn) -> bool:
+    """Whether it is, or calls, a kernel that XLA cannot join with its neighbours."""
+    bodies = core.jaxprs_in_params(eqn.params) if eqn else ()
+    inside = (inner for body in bodies for inner in equations_in(body))
+    return bool(eqn) and any(e.primitive.name.startswith(_CUSTOM_CALLS) for e in (eqn, *inside))
 
 
 def settings_of(eqn: Eqn) -> contextlib.AbstractContextManager[Any]:

@@ -14,7 +14,6 @@ from .site import Site
 _ROW_NORMS = ("layer_norm", "rms_norm", "add_layer_norm", "add_rms_norm")
 _CHANNEL_NORMS = ("group_norm", "batch_norm")
 _SOFTMAXES = ("softmax", "log_softmax")
-_NOT_TIMED_ON_GPU = ("gated_activation", "gated_rms_norm", "rms_norm_rope", "sandwich_rms_norm")
 
 _NARROWEST_ROW = 8  # A thread, or a vector, works on eight values at least.
 _NARROWEST_MASKED_ROW = 16
@@ -44,15 +43,13 @@ def before_tracing(site: Site, platform: str) -> Loss | None:
     if 0 < site.width < (_NARROWEST_MASKED_ROW if site.draws_mask else _NARROWEST_ROW):
         return Loss(f"XLA is faster on rows of {site.width} values")
     # JAX's random bits cost more than all the rest, and XLA takes several passes over logits.
-    if site.draws_mask or site.op.endswith("cross_entropy"):
+    if site.draws_mask or site.op.endswith("cross_entropy") or site.op == "products":
         return None
     return _on_cpu(site) if platform == "cpu" else _on_gpu(site)
 
 
 def _on_gpu(site: Site) -> Loss | None:
     op, width, size = site.op, site.width, site.x.size
-    if op in _NOT_TIMED_ON_GPU or site.skip:
-        return Loss("its kernel has not been timed against XLA on a GPU")
     is_long_softmax = op in _SOFTMAXES and width > _GPU_LONG_SOFTMAX
     small = _GPU_SMALL_CHANNEL_CALL if op in _CHANNEL_NORMS else _GPU_SMALL_CALL
     if size <= small and not is_long_softmax:
@@ -64,9 +61,11 @@ def _on_gpu(site: Site) -> Loss | None:
         return None
     if op == "bias_act_dropout":
         return Loss("without a gradient, XLA joins it with the matrix product", only_forward=True)
+    if op == "gated_activation":
+        return Loss("without a gradient, XLA is as fast", only_forward=True)
     if op in _ROW_NORMS and width >= _GPU_ROW_READ_TWICE and site.x.dtype.itemsize > 2:
         return Loss("XLA is faster on such long rows")
-    if width <= _GPU_SHORT_ROWS[op] and width % 2 == 0:
+    if width <= _GPU_SHORT_ROWS.get(op, 0) and width % 2 == 0:
         return Loss(f"without a gradient, XLA is as fast on rows of {width}", only_forward=True)
     return None
 

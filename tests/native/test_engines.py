@@ -157,6 +157,7 @@ def test_gates_with_biases(under, dtype):
 @every_type
 def test_rotations(under, dtype):
     sizes = [(6, 3), (64, 32), (128, 64), (80, 20), (197, 64), (512, 256), (510, 248)]
+    sizes += [(40, 20), (64, 16), (96, 32), (256, 128), (264, 64)]
     problems = (problem for width, h in sizes for problem in ropes((3, 11, width), dtype, h))
     under(ROW_PLANS, check_neighbors, *problems)
 
@@ -229,7 +230,7 @@ def test_cross_entropy_with_gradient(under, dtype):
         check_heads,
         *(Head.draw(shape, dtype) for shape in ROWS[:2] + ROWS[3::2] + ROWS[6:7]),
         Head.draw((5, 20000), dtype, soft_cap=5.0, **options),
-        Head.draw((5, 20001), dtype, bias=True, **options),
+        *(Head.draw((5, width), dtype, bias=True, **options) for width in (264, 20000, 20001)),
     )
 
 

@@ -142,7 +142,8 @@ def check_heads(backend, *heads):
         return loss, call(*arrays), pull_back(cotangent)
 
     arrays = zip(*((h.differentiated(), h.labels, h.cotangent()) for h in heads), strict=True)
-    results = backend.run(lambda *a: [*map(run, heads, *a)], *arrays)
+    with jax.default_matmul_precision("float32"):  # The bounds leave out the products' error.
+        results = backend.run(lambda *a: [*map(run, heads, *a)], *arrays)
     for head, (*losses, found) in zip(heads, results, strict=True):
         dtype, real, (loss, wants) = head.x.dtype, real_type(head.x.dtype), textbook_head(head)
         allowance = (

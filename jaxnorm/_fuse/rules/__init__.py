@@ -13,6 +13,7 @@ from .dropout import dropout, own_dropout
 from .gate import gate
 from .linear_loss import linear_loss
 from .norm import norm
+from .products import joint_projection, sibling_product
 from .residual import dropout_add
 from .rope import rope
 from .soft_labels import soft_cross_entropy
@@ -35,4 +36,6 @@ RULES: list[tuple[Rule, tuple[str, ...]]] = [
     (soft_cross_entropy, ("reduce_sum",)),
     (z_loss, ("add", "log", "logsumexp")),
     (linear_loss, ("dot_general",)),
+    (joint_projection, ("dot_general",)),
+    (sibling_product, ("dot_general",)),
 ]

@@ -84,7 +84,6 @@ def _two_inputs(search: Search, found: Gate) -> Site:
     like = found.product
     x, x_bias = _without_bias(search, found.x, like, like.shape)
     up, up_bias = _without_bias(search, found.up, like, like.shape)
-    are_stored = x.op == up.op == "dot_general"
 
     def build(read: Reader) -> dict[Node, Array]:
         biases = x_bias and read.parameter(x_bias, like), up_bias and read.parameter(up_bias, like)
@@ -99,8 +98,14 @@ def _two_inputs(search: Search, found: Gate) -> Site:
         operands=nodes_of(x, up, x_bias, up_bias),
         results=[like],
         build=build,
-        why_slow="" if are_stored else "XLA joins the gate with what computes its inputs",
+        why_slow=_why_slow(search, x, up),
     )
+
+
+def _why_slow(search: Search, x: View, up: View) -> str:
+    if not x.op == up.op == "dot_general":
+        return "XLA joins the gate with what computes its inputs"
+    return "" if search.options.platform == "cpu" else "XLA is as fast on two inputs"
 
 
 def _packed(search: Search, found: Gate) -> Site:
