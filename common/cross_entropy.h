@@ -21,7 +21,12 @@ struct Classes {
   int64_t ignore_index = int64_t{1} << 32;  // Beyond int32 when no label is ignored.
   SavedExpSums saved;
 
-  JAXNORM_INLINE bool has(int32_t label) const { return label >= 0 && label < layout.width; }
+  // In a split row, a label from `width` on stands for a class that another device has.
+  JAXNORM_INLINE bool has(int32_t label) const { return label >= 0 && label < layout.whole_width; }
+  // A column that is safe to read.
+  JAXNORM_INLINE int32_t column_of(int32_t label) const {
+    return label >= 0 && label < layout.width ? label : 0;
+  }
 };
 
 // From labels to the target, for one GPU value or one CPU vector.
@@ -31,7 +36,7 @@ struct Smoothing {
   Real spread;
 
   JAXNORM_INLINE explicit Smoothing(const Classes& classes)
-      : kept(1 - classes.smoothing), spread(classes.smoothing / classes.layout.width) {}
+      : kept(1 - classes.smoothing), spread(classes.smoothing / classes.layout.whole_width) {}
 
   template <typename Value>
   JAXNORM_INLINE Value operator()(Value label) const {

@@ -6,6 +6,7 @@
 #pragma once
 
 #include "common/buffer.h"
+#include "common/row_summaries.h"
 
 namespace jaxnorm {
 
@@ -25,6 +26,8 @@ struct RowLayout {
   int group_axes = 0;  // Innermost first.
   int64_t group_size[kMaxGroupAxes] = {};
   GroupStrides first_row;
+  int64_t whole_width = width;  // With the parts that other devices have.
+  RowSplit split;
 
   JAXNORM_INLINE int64_t rows() const { return groups * steps; }
 

@@ -11,37 +11,10 @@ namespace jaxnorm {
 // A row has at most ceil((width + 7) / narrowest_tile) tiles, if `input_bytes` are read for each
 // element. Two rows of such a tile fit the smallest card's shared memory.
 constexpr int narrowest_tile(int input_bytes) { return lesser(2048, 16384 / input_bytes); }
-// An operation reduces a row at most this often, each time to at most this many numbers.
-inline constexpr int kMaxSummaries = 2;
-inline constexpr int kMaxSummarySize = 8;
-// It reads at most this many arrays of x's shape, and takes at most this many column sums.
+// An operation reads at most this many arrays of x's shape, and takes at most this many column
+// sums.
 inline constexpr int kMaxInputs = 4;
 inline constexpr int kMaxSums = 4;
-
-// For rows whose tiles are worked on apart: a place for each tile's summary, and each merged one.
-struct SummaryTable {
-  char* data;
-  int64_t tiles;
-  int place_bytes;
-
-  static SummaryTable in(Workspace& workspace, int64_t rows, int64_t tiles, Dtype arithmetic) {
-    SummaryTable table{nullptr, tiles, kMaxSummarySize * size_of(arithmetic)};
-    table.data = static_cast<char*>(workspace.take(rows * table.row_bytes()));
-    return table;
-  }
-
-  JAXNORM_INLINE int64_t row_bytes() const { return place_bytes * (tiles + kMaxSummaries); }
-
-  template <typename Summary>
-  JAXNORM_INLINE Summary& of_tile(int64_t row, int64_t tile) const {
-    return *reinterpret_cast<Summary*>(data + row * row_bytes() + tile * place_bytes);
-  }
-
-  template <typename Summary>
-  JAXNORM_INLINE Summary& merged(int64_t row, int index) const {
-    return of_tile<Summary>(row, tiles + index);
-  }
-};
 
 // A column sum is taken in parts, stored as (groups, parts, width) and then added in a fixed order.
 // One part needs no room: it is the result.

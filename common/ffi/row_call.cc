@@ -23,6 +23,26 @@ RowCall::RowCall(xla::ffi::RemainingArgs operands, xla::ffi::RemainingRets resul
     layout_.groups *= shape_[axis];
   }
   layout_.first_row = group_strides(shape_, 1);
+  layout_.whole_width = layout_.width;
+}
+
+void RowCall::allow_split_rows() {
+  layout_.whole_width = attribute<int64_t>("whole_width", layout_.width);
+  require(layout_.whole_width >= layout_.width, "whole_width", "is below the width");
+  layout_.split = {{summaries(operands_.take("merged0")), summaries(operands_.take("merged1"))},
+                   summaries(results_.take("summary"))};
+  require(layout_.split.merged[0] || !layout_.split.merged[1], "merged0", "is missing");
+}
+
+Summaries RowCall::summaries(const Entry* entry) const {
+  if (!entry) return {};
+  const Buffer buffer = typed(*entry, real());
+  for (size_t axis = 0; axis < shape_.size(); ++axis) {
+    const int64_t size = axis + 1 < shape_.size() ? shape_[axis] : kMaxSummarySize;
+    if (entry->shape[axis] != size) refuse_shape(*entry);
+  }
+  require(buffer.is_aligned(), entry->name, "is misaligned");
+  return Summaries::of(buffer);
 }
 
 void RowCall::halve_rows() {

@@ -20,6 +20,8 @@ class RowCall : public Call {
 
   const RowLayout& layout() const { return layout_; }
 
+  // Takes what a call on one device's part of each row has (common/row_summaries.h).
+  void allow_split_rows();
   // From here on, the call's rows are one half of the first operand's.
   void halve_rows();
 
@@ -36,6 +38,7 @@ class RowCall : public Call {
   Words words(std::string_view name);
 
  private:
+  Summaries summaries(const Entry* entry) const;
   uint32_t flat_axes(Extent extent) const;
   Parameter broadcast(const Entry& entry, Dtypes dtypes) const;
   GroupStrides group_strides(Shape shape, int64_t row_length) const;

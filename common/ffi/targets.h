@@ -54,39 +54,48 @@ struct Reader {
   static Problem read(Kind& call) { return kRead(call, kArguments...); }
 };
 
+// For a target whose version 2 takes rows that are split among devices.
+template <auto kRead, auto... kArguments>
+struct SplitReader : Reader<kRead, kArguments...> {
+  static auto read(RowCall& call) {
+    call.allow_split_rows();
+    return kRead(call, kArguments...);
+  }
+};
+
 template <typename Visit>
 void for_each_target(Visit visit) {
   const auto add = [&](const std::string& name, auto reader, int newest_version = 1) {
     for (int version = 1; version <= newest_version; ++version)
       visit("jaxnorm_" + name + "_v" + std::to_string(version), reader);
   };
-  add("layer_norm_forward", Reader<read_norm_forward, true>{});
-  add("layer_norm_backward", Reader<read_norm_backward, true>{});
-  add("rms_norm_forward", Reader<read_norm_forward, false>{});
-  add("rms_norm_backward", Reader<read_norm_backward, false>{});
-  add("add_layer_norm_forward", Reader<read_add_norm_forward, true>{});
-  add("add_layer_norm_backward", Reader<read_add_norm_backward, true>{});
-  add("add_rms_norm_forward", Reader<read_add_norm_forward, false>{});
-  add("add_rms_norm_backward", Reader<read_add_norm_backward, false>{});
-  add("gated_rms_norm_forward", Reader<read_gated_norm_forward>{});
-  add("gated_rms_norm_backward", Reader<read_gated_norm_backward>{});
+  add("layer_norm_forward", SplitReader<read_norm_forward, true>{}, 2);
+  add("layer_norm_backward", SplitReader<read_norm_backward, true>{}, 2);
+  add("rms_norm_forward", SplitReader<read_norm_forward, false>{}, 2);
+  add("rms_norm_backward", SplitReader<read_norm_backward, false>{}, 2);
+  add("add_layer_norm_forward", SplitReader<read_add_norm_forward, true>{}, 2);
+  add("add_layer_norm_backward", SplitReader<read_add_norm_backward, true>{}, 2);
+  add("add_rms_norm_forward", SplitReader<read_add_norm_forward, false>{}, 2);
+  add("add_rms_norm_backward", SplitReader<read_add_norm_backward, false>{}, 2);
+  add("gated_rms_norm_forward", SplitReader<read_gated_norm_forward>{}, 2);
+  add("gated_rms_norm_backward", SplitReader<read_gated_norm_backward>{}, 2);
   add("rms_norm_rope_forward", Reader<read_rotated_norm_forward>{});
   add("rms_norm_rope_backward", Reader<read_rotated_norm_backward>{});
-  add("sandwich_rms_norm_forward", Reader<read_sandwich_forward>{});
-  add("sandwich_rms_norm_backward", Reader<read_sandwich_backward>{});
+  add("sandwich_rms_norm_forward", SplitReader<read_sandwich_forward>{}, 2);
+  add("sandwich_rms_norm_backward", SplitReader<read_sandwich_backward>{}, 2);
   add("gated_activation_forward", Reader<read_gate_forward>{});
   add("gated_activation_backward", Reader<read_gate_backward>{});
   add("dropout_forward", Reader<read_dropout_forward>{});
   add("dropout_backward", Reader<read_dropout_backward, true>{});
-  add("softmax_forward", Reader<read_softmax_forward, false>{});
-  add("softmax_backward", Reader<read_softmax_backward, false>{});
-  add("log_softmax_forward", Reader<read_softmax_forward, true>{});
-  add("log_softmax_backward", Reader<read_softmax_backward, true>{});
-  add("cross_entropy_forward", Reader<read_cross_entropy_forward>{});
-  add("cross_entropy_backward", Reader<read_cross_entropy_backward>{});
-  add("soft_cross_entropy_forward", Reader<read_soft_cross_entropy_forward>{});
-  add("soft_cross_entropy_backward", Reader<read_soft_cross_entropy_backward>{});
-  add("cross_entropy_with_gradient", Reader<read_cross_entropy_with_gradient>{});
+  add("softmax_forward", SplitReader<read_softmax_forward, false>{}, 2);
+  add("softmax_backward", SplitReader<read_softmax_backward, false>{}, 2);
+  add("log_softmax_forward", SplitReader<read_softmax_forward, true>{}, 2);
+  add("log_softmax_backward", SplitReader<read_softmax_backward, true>{}, 2);
+  add("cross_entropy_forward", SplitReader<read_cross_entropy_forward>{}, 2);
+  add("cross_entropy_backward", SplitReader<read_cross_entropy_backward>{}, 2);
+  add("soft_cross_entropy_forward", SplitReader<read_soft_cross_entropy_forward>{}, 2);
+  add("soft_cross_entropy_backward", SplitReader<read_soft_cross_entropy_backward>{}, 2);
+  add("cross_entropy_with_gradient", SplitReader<read_cross_entropy_with_gradient>{}, 2);
 
   using enum ColumnNorm;
   add("group_norm_forward", Reader<read_column_norm_forward, kGroups>{});

@@ -46,10 +46,10 @@ WalkPlan plan_walks(const RowJob& job, Workspace& workspace) {
     steps = std::clamp(std::max(steps, layout.rows() / kWantedTasks), kShortestSum, kLongestSum);
   }
   const int64_t parts = ceil_div(layout.steps, steps);
-  plan.split_rows = layout.groups * parts < kFewWalks && plan.tiles >= kManyTiles;
-  if (plan.split_rows && job.summaries > 0) {
+  plan.shares_rows = layout.groups * parts < kFewWalks && plan.tiles >= kManyTiles;
+  if (plan.shares_rows && job.summaries > 0) {
     plan.summaries =
-        SummaryTable::in(workspace, layout.rows(), plan.tiles * kMaxSummaries, job.arithmetic);
+        Summaries::in(workspace, layout.rows() * plan.tiles * kMaxSummaries, job.arithmetic);
   }
   plan.part_steps =
       ceil_div(layout.steps, std::min(parts, parts_that_fit(layout, job.sums, workspace)));
@@ -62,7 +62,7 @@ void run_round(const WalkPlan& plan, RunTask run_task, const void* problem,
                const Threads& threads) {
   const int64_t walks = plan.layout.groups * plan.parts;
   const int64_t task_walks = ceil_div(kTaskElements, plan.part_steps * plan.layout.width);
-  const int64_t task_tiles = plan.split_rows
+  const int64_t task_tiles = plan.shares_rows
                                  ? std::max(kTaskElements / kTileWidth, plan.tiles / kWantedTasks)
                                  : plan.tiles;
   const int64_t tasks_in_row = ceil_div(plan.tiles, task_tiles);
@@ -84,10 +84,15 @@ void* thread_row_memory() {
 
 void run_row_job(const RowJob& job, RunTask run_task, const void* problem, Workspace workspace,
                  const Threads& threads) {
+  const RowSplit& split = job.layout.split;
+  split.check(job.summaries);
   WalkPlan plan = plan_walks(job, workspace);
-  for (; plan.split_rows && plan.known_summaries < job.summaries; ++plan.known_summaries) {
+  plan.known_summaries = split.known();
+  const int needed = split.wanted ? split.known() + 1 : job.summaries;
+  for (; plan.shares_rows && plan.known_summaries < needed; ++plan.known_summaries) {
     run_round(plan, run_task, problem, threads);
   }
+  if (split.wanted) return run_round(plan, run_task, problem, threads);
   const PartialSums sums = place_sums(job.layout.groups, job.layout.width, job.sums, plan.parts,
                                       workspace, plan.partial_sums);
   run_round(plan, run_task, problem, threads);

@@ -29,10 +29,10 @@ struct WalkPlan {
   int64_t part_steps;  // each this long.
   int64_t ahead;       // How far ahead inputs are fetched, in elements.
   bool non_temporal;   // Whether results are too large to stay in the caches.
-  // When a row's tiles are split among tasks, each round stores one more summary for every tile.
-  bool split_rows;
+  // When tasks share a row's tiles, each round stores one more summary for every tile.
+  bool shares_rows;
   int known_summaries;
-  SummaryTable summaries;
+  Summaries summaries;
   Buffer inputs[kMaxInputs];
   void* partial_sums[kMaxSums];  // Null where this round stores none.
 };

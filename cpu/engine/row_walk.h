@@ -72,11 +72,16 @@ class RowWalk {
   template <int kIndex = 0, typename Summary, typename OfTile>
   JAXNORM_INLINE bool reduce(Summary& summary, OfTile of_tile) const {
     static_assert(kIndex < kMaxSummaries && sizeof(Summary) <= kMaxSummarySize * sizeof(Real));
+    const RowSplit& split = plan_.layout.split;
+    if (split.merged[kIndex]) {
+      summary = split.merged[kIndex].at<Summary>(row_);
+      return true;
+    }
     const auto stored = [&](int64_t index) -> Summary& {
-      return plan_.summaries.of_tile<Summary>(row_, index * kMaxSummaries + kIndex);
+      return plan_.summaries.at<Summary>((row_ * plan_.tiles + index) * kMaxSummaries + kIndex);
     };
-    const bool known = plan_.split_rows && kIndex < plan_.known_summaries;
-    const bool storing = plan_.split_rows && !known;
+    const bool known = plan_.shares_rows && kIndex < plan_.known_summaries;
+    const bool storing = plan_.shares_rows && !known;
     // Merged pairwise, in the order of a binary counter's carries, however the row is split.
     union Runs {
       Runs() {}
@@ -94,7 +99,8 @@ class RowWalk {
       for (int i = 0; i < merges; ++i) summary = merge(runs.of[--open_runs], summary);
       runs.of[open_runs++] = summary;
     }
-    return !storing;
+    if (split.wanted && !storing && leads_row()) split.wanted.store<Real>(row_, summary);
+    return !storing && !split.wanted;
   }
 
   // The current row's entry in an array with one for each row, or 0 if there is no array.
@@ -124,10 +130,12 @@ class RowWalk {
     return parts ? parts + walk_ * plan_.layout.width + tile.column : nullptr;
   }
 
-  // Room for a value in each column, if the task has whole rows and they fit. Otherwise null.
+  // Room for a value in each column, if the task reduces whole rows and they fit. Otherwise null.
   Real* row_memory() const {
     const bool fits = plan_.layout.width * sizeof(Real) <= kRowMemoryBytes;
-    return fits && !plan_.split_rows ? static_cast<Real*>(thread_row_memory()) : nullptr;
+    return fits && !plan_.shares_rows && !plan_.layout.split
+               ? static_cast<Real*>(thread_row_memory())
+               : nullptr;
   }
 
   // The inputs that follow this tile. A reduction that is bound by arithmetic can prefetch them.

@@ -51,7 +51,7 @@ template <typename Real>
 bool measure(auto& walk, const CrossEntropyForward& loss, ClassLogits<Real>& logits,
              ClassSums<Real>& sums) {
   const Classes& classes = loss.classes;
-  const Real per_class = 1 / static_cast<Real>(classes.layout.width);
+  const Real per_class = 1 / static_cast<Real>(classes.layout.whole_width);
   const auto of_tile = [&](Tile tile) {
     return class_sums(walk, tile, logits(tile), tile.size * per_class,
                       [=](auto) { return splat(per_class); });
@@ -59,8 +59,9 @@ bool measure(auto& walk, const CrossEntropyForward& loss, ClassLogits<Real>& log
   if (!walk.reduce(sums, of_tile)) return false;
   // The task with the label's tile, since another may be overwriting its own by now.
   const int32_t label = classes.labels.as<int32_t>()[walk.row()];
-  walk.at_column(classes.has(label) ? label : 0, [&](Tile tile) {
-    loss.finish(walk.row(), sums, label, [&] { return logits(tile)[label - tile.column]; });
+  const int32_t column = classes.column_of(label);
+  walk.at_column(column, [&](Tile tile) {
+    loss.finish(walk.row(), sums, label, [&] { return logits(tile)[column - tile.column]; });
   });
   return true;
 }

@@ -51,7 +51,7 @@ class RowGradient {
     };
     Sums sums;
     if (!walk.template reduce<kSummary>(sums, of_tile)) return false;
-    const Real per_column = 1 / static_cast<Real>(norm_.layout.width);
+    const Real per_column = 1 / static_cast<Real>(norm_.layout.whole_width);
     of_dx_ = {sums, rstd_, per_column};
     of_dx_.add_stats_cotangents(norm_, walk.row(), rstd_, per_column);
     return true;

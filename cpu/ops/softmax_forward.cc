@@ -11,7 +11,7 @@ void walk_rows(RowWalk<Real, 1, true>& walk, const SoftmaxForward& softmax) {
   LogitsReader<Real> reader(walk, softmax.logits);
   Scratch<Real> scratch;
   Real* const held = scratch.values;
-  const bool one_tile = softmax.layout.width <= kTileWidth;
+  const bool one_tile = softmax.layout.width <= kTileWidth && !softmax.layout.split;
   // A softmax keeps its exponentials if there is room. Anything else goes back to the logits.
   Real* const row_exps = softmax.log || !softmax.y ? nullptr : one_tile ? held : walk.row_memory();
   Real tile_maxima[kRowMemoryBytes / sizeof(Real) / kTileWidth];

@@ -26,7 +26,7 @@ enum class TypeClass { kOne16Bit, kUpToFloat32, kFloat64 };
 enum class Join {
   kNone,       // One block has it all, or the operation reduces nothing.
   kCluster,    // Directly, while the values stay on chip.
-  kWorkspace,  // Between launches, each of which reads the values again.
+  kWorkspace,  // Between launches, each of which reads the values again. Also between devices.
 };
 
 struct DeviceLimits {

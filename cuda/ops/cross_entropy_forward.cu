@@ -22,7 +22,7 @@ struct CrossEntropyForwardOp {
   explicit CrossEntropyForwardOp(const CrossEntropyForward& loss)
       : loss(loss),
         cap(loss.classes.soft_cap),
-        per_class(loss.classes.smoothing > 0 ? 1.0 / loss.classes.layout.width : 0) {}
+        per_class(loss.classes.smoothing > 0 ? 1.0 / loss.classes.layout.whole_width : 0) {}
 
   template <typename Fragment>
   JAXNORM_DEVICE void add(Summary& sums, uint32_t inside, Fragment z) const {
@@ -51,7 +51,7 @@ struct CrossEntropyForwardOp {
   JAXNORM_DEVICE Label look_up(int64_t row) const {
     const Classes& classes = loss.classes;
     Label label{classes.labels.as<int32_t>()[row], 0};
-    const int32_t column = classes.has(label.index) ? label.index : 0;
+    const int32_t column = classes.column_of(label.index);
     Types::with_size(classes.logits.dtype, [&]<typename T>(T) {
       const T logit = classes.logits.as<T>()[row * classes.layout.width + column];
       memcpy(&label.stored, &logit, sizeof logit);
@@ -78,7 +78,8 @@ void run(const CrossEntropyForward& loss, Workspace workspace, Stream stream) {
   const RowJob job{.op = RowOp::kCrossEntropyForward,
                    .layout = classes.layout,
                    .dtype = classes.logits.dtype,
-                   .inputs = {&classes.logits, 1}};
+                   .inputs = {&classes.logits, 1},
+                   .summaries = 1};
   const auto launch = [&]<typename Types>(Types) {
     reduce_rows(CrossEntropyForwardOp<Types>(loss), job, workspace, stream);
   };

@@ -7,8 +7,9 @@
 namespace jaxnorm::gpu {
 namespace {
 
-// A cluster waits for its slowest warp. So all that concerns the label comes after its exchange.
-template <typename StoredTypes, bool kBiased>
+// A cluster waits for its slowest warp, so all that concerns the label comes after its exchange.
+// A bias or a cap needs kGeneral.
+template <typename StoredTypes, bool kGeneral>
 struct CrossEntropyWithGradientOp {
   using Problem = CrossEntropyWithGradient;
   using Types = StoredTypes;
@@ -18,10 +19,10 @@ struct CrossEntropyWithGradientOp {
   static constexpr RowTraits kTraits{
       .types = Types::kClass,
       .max_packs = max_packs<Types>(4, 3),
-      .direct = kBiased ? Direct::kWithClusterAndParameters : Direct::kWithCluster,
+      .direct = kGeneral ? Direct::kWithClusterAndParameters : Direct::kWithCluster,
       .quads = false,
       .masks_overhang = true,
-      .resident_threads = kBiased ? kMaxBlockThreads : 768};
+      .resident_threads = kGeneral ? kMaxBlockThreads : 768};
 
   CrossEntropyWithGradient loss;
   SoftCap<Real> cap;
@@ -32,7 +33,7 @@ struct CrossEntropyWithGradientOp {
       : loss(loss),
         cap(loss.classes.soft_cap),
         smoothing(loss.classes),
-        per_class(loss.classes.smoothing > 0 ? 1.0 / loss.classes.layout.width : 0) {}
+        per_class(loss.classes.smoothing > 0 ? 1.0 / loss.classes.layout.whole_width : 0) {}
 
   JAXNORM_INLINE ParameterList<1> parameters() const { return {&loss.bias}; }
 
@@ -40,27 +41,27 @@ struct CrossEntropyWithGradientOp {
   JAXNORM_DEVICE void operator()(Rows& rows) const {
     using Fragment = typename Rows::Fragment;
     constexpr int kSize = Fragment::kSize;
+    const bool capped = kGeneral && cap;
     const auto [biases] = ColumnParameter::all_of(*this);
-    const auto bias = columns_if<kBiased>(rows, biases);
+    const auto bias = columns_if<kGeneral>(rows, biases);
     RowReader<Rows, Real, 3> cotangents(rows,
                                         {loss.dloss.data, loss.dlogsumexp.data, loss.dsquare.data});
     RowReader<Rows, int32_t, 1> labels(rows, {loss.classes.labels.data});
 
     while (rows.next_row()) {
       Fragment z = rows.read(kLogits);
-      if (kBiased) unrolled<kSize>([&](int i) { z[i] += bias[i]; });
-      if (cap) unrolled<kSize>([&](int i) { z[i] = cap.logit(cap.tanh(z[i])); });
+      if (kGeneral) unrolled<kSize>([&](int i) { z[i] += bias[i]; });
+      if (capped) unrolled<kSize>([&](int i) { z[i] = cap.logit(cap.tanh(z[i])); });
       z.mask(rows.inside(), -kInfinity<Real>);
 
-      // z turns into the tile's exponentials. A cap's slope follows from those only where they do
-      // not underflow, so with a cap they are formed twice.
+      // z turns into the tile's exponentials, unless the cap's slope still needs it.
       ClassSums<Real> row;
       Real tile_maximum;
       bool has_exps = false;
       const auto of_cluster = [&] {
         const Real maximum = tile_maximum = rows.team().max(largest_of(z, kLowest<Real>));
         ClassSums<Real> tile = per_class > 0 ? mean_gap(rows, z, maximum) : ClassSums<Real>{};
-        has_exps = !cap;
+        has_exps = !capped;
         const Real sum = sum_of<kSize>([&](int i) {
           const Real exp = exp_below(z[i], maximum);
           if (has_exps) z[i] = exp;
@@ -76,9 +77,10 @@ struct CrossEntropyWithGradientOp {
       if (!is_merged) continue;
 
       // The thread that holds the label's logit reads it again, before it overwrites it.
-      const int32_t column = loss.classes.has(label) ? label : 0;
-      const uint32_t is_label = rows.has_row() ? rows.bit_of(column) : 0;
-      rarely(is_label,
+      const int32_t column = loss.classes.column_of(label);
+      const uint32_t is_column = rows.has_row() ? rows.bit_of(column) : 0;
+      const uint32_t is_label = column == label ? is_column : 0;
+      rarely(is_column,
              [&] { loss.finish(rows.row(), row, label, [&] { return logit_at(rows, column); }); });
       if (!loss.dlogits) continue;
 
@@ -90,7 +92,7 @@ struct CrossEntropyWithGradientOp {
         subtract_at(z, is_label, weights.of_label);
       } else {
         unrolled<kSize>([&](int i) {
-          const Real tanh = cap ? z[i] * cap.inverse : 0;
+          const Real tanh = capped ? z[i] * cap.inverse : 0;
           z[i] = fma(exp_below(z[i], row.exps.maximum), factor, -weights.of_class);
           if (is_label >> i & 1) z[i] -= weights.of_label;
           z[i] *= fma(-tanh, tanh, Real{1});
@@ -121,11 +123,11 @@ struct CrossEntropyWithGradientOp {
     Types::with(logits.dtype, [&]<typename T>(T) {
       logit = widen(logits.as<T>()[rows.row() * loss.classes.layout.width + column]);
     });
-    if (kBiased && loss.bias) {
+    if (kGeneral && loss.bias) {
       AnyType<Real>::with(loss.bias.dtype,
                           [&]<typename T>(T) { logit += widen(loss.bias.as<T>()[column]); });
     }
-    return cap ? cap.logit(cap.tanh(logit)) : logit;
+    return kGeneral && cap ? cap.logit(cap.tanh(logit)) : logit;
   }
 };
 
@@ -133,7 +135,8 @@ struct CrossEntropyWithGradientOp {
 
 void run(const CrossEntropyWithGradient& loss, Workspace workspace, Stream stream) {
   // With nothing of the logits' size to write, no row has to stay on chip.
-  if (!loss.dlogits && !loss.bias) return run(CrossEntropyForward(loss), workspace, stream);
+  if (!loss.dlogits && !loss.bias && !loss.classes.layout.split.known())
+    return run(CrossEntropyForward(loss), workspace, stream);
   const Classes& classes = loss.classes;
   const RowJob job{.op = RowOp::kCrossEntropyWithGradient,
                    .layout = classes.layout,
@@ -141,14 +144,14 @@ void run(const CrossEntropyWithGradient& loss, Workspace workspace, Stream strea
                    .inputs = {&classes.logits, 1},
                    .results = {&loss.dlogits, 1},
                    .summaries = 1};
-  const auto biased = [&]<typename Types>(Types) {
+  const auto general = [&]<typename Types>(Types) {
     run_rows(CrossEntropyWithGradientOp<Types, true>(loss), job, workspace, stream);
   };
   const auto specialized = [&]<typename Types>(Types types) {
-    if (loss.bias) return biased(types);
+    if (loss.bias || classes.soft_cap > 0) return general(types);
     run_rows(CrossEntropyWithGradientOp<Types, false>(loss), job, workspace, stream);
   };
-  with_types({classes.logits}, true, specialized, biased);
+  with_types({classes.logits}, true, specialized, general);
 }
 
 }  // namespace jaxnorm::gpu

@@ -20,7 +20,7 @@ struct NormGradient {
   Real per_column;
 
   NormGradient(const NormBackward& norm, bool emits)
-      : norm(norm), emits(emits), per_column(1 / static_cast<Real>(norm.layout.width)) {}
+      : norm(norm), emits(emits), per_column(1 / static_cast<Real>(norm.layout.whole_width)) {}
 
   // What a thread keeps during a walk. The norm's sums over a row are the operation's summary
   // kSummary, and its column sums are numbered from kFirstSum.

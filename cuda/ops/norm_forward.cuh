@@ -62,10 +62,16 @@ struct Normalizer {
   template <int kSummary = 0, BasicRows Rows, typename Walk>
   JAXNORM_DEVICE void prepare(Rows& rows, ColumnParameter scales, ColumnParameter biases,
                               Walk walk) const {
+    const auto bias = columns_if<Variant::kHasBias>(rows, biases);
+    prepare_with<kSummary>(rows, rows.factors(scales, scale_offset), bias, walk);
+  }
+
+  // The same, with the thread's values of the parameters, or with both `Unused`.
+  template <int kSummary = 0, BasicRows Rows, typename Scale, typename Bias, typename Walk>
+  JAXNORM_DEVICE void prepare_with(Rows& rows, const Scale& scale, const Bias& bias,
+                                   Walk walk) const {
     using Fragment = typename Rows::Fragment;
     const bool centered = Variant::centered(norm.centered);
-    const auto bias = columns_if<Variant::kHasBias>(rows, biases);
-    const auto scale = rows.factors(scales, scale_offset);
     const Count<Real> count = rows.cluster_count();
     const RowWriter<Rows, Real, 4> stats(rows, {norm.stats.mean.data, norm.stats.correction.data,
                                                 norm.stats.rstd.data, norm.variance.data});
@@ -95,7 +101,11 @@ struct Normalizer {
       unrolled<Fragment::kSize>([&](int i) {
         const Real normalized =
             centered || Variant::kGeneral ? fma(x[i], slope, shift) : x[i] * slope;
-        y[i] = fma(normalized, scale[i], bias[i]);
+        if constexpr (std::is_same_v<Scale, Unused>) {
+          y[i] = normalized;
+        } else {
+          y[i] = fma(normalized, scale[i], bias[i]);
+        }
       });
       if (Variant::kGeneral && norm.affine.activation != Activation::kNone) {
         Activations<Math<Real>>::with(norm.affine.activation, [&](auto function) {

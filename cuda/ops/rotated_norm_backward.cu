@@ -10,7 +10,7 @@ template <typename Variant>
 struct RotatedNormBackwardOp : NormGradient<Variant> {
   using Problem = RotatedNormBackward;
   enum { kX, kDy, kInputs };
-  static constexpr RowTraits kTraits = rotating_traits<typename Variant::Types>();
+  static constexpr RowTraits kTraits = rotating_traits<typename Variant::Types>(kMaxBlockThreads);
 
   Rotation rotation;
 

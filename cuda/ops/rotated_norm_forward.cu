@@ -10,7 +10,7 @@ template <typename Variant>
 struct RotatedNormForwardOp : Normalizer<Variant> {
   using Problem = RotatedNormForward;
   enum { kX, kInputs };
-  static constexpr RowTraits kTraits = rotating_traits<typename Variant::Types>();
+  static constexpr RowTraits kTraits = rotating_traits<typename Variant::Types>(640);
 
   Rotation rotation;
 
@@ -21,8 +21,9 @@ struct RotatedNormForwardOp : Normalizer<Variant> {
   template <FullRows Rows>
   JAXNORM_DEVICE void operator()(Rows& rows) const {
     const auto [scale, bias, cos, sin] = ColumnParameter::all_of(*this);
-    const Rotator<Rows> rotator(rows, rotation, cos, sin);
-    this->prepare(rows, scale, bias, [&](auto normalize) {
+    Rotator<Rows> rotator(rows, rotation, cos, sin);
+    rotator.take_in(rows, rows.factors(scale, this->scale_offset));
+    this->prepare_with(rows, Unused(), Unused(), [&](auto normalize) {
       while (rows.next_row()) {
         auto x = rows.read(kX);
         normalize(x, [&](const auto& z) {

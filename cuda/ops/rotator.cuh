@@ -10,10 +10,11 @@ namespace jaxnorm::gpu {
 
 // No row needs tiles, but that kind is float64's only one.
 template <typename Types>
-constexpr RowTraits rotating_traits() {
+constexpr RowTraits rotating_traits(int resident_threads) {
   return {.types = Types::kClass,
           .max_packs = max_packs<Types>(2, 1),
           .tiled_packs = Types::kClass == TypeClass::kFloat64,
+          .resident_threads = Types::kUniform ? resident_threads : kMaxBlockThreads,
           .permutes = true};
 }
 
@@ -25,6 +26,12 @@ class Rotator {
   JAXNORM_DEVICE Rotator(const Rows& rows, const Rotation& rotation, ColumnParameter cos,
                          ColumnParameter sin)
       : rotation_(rotation), cos_(rows.columns(cos)), sin_(rows.columns(sin)) {}
+
+  // From here on, `rotated` first multiplies by `scale`, which then needs no registers.
+  JAXNORM_DEVICE void take_in(const Rows& rows, const Fragment& scale) {
+    cos_ = cos_.times(scale);
+    sin_ = sin_.times(partners(rows, scale));
+  }
 
   // Outside the row, zeros stay zeros.
   JAXNORM_DEVICE Fragment rotated(const Rows& rows, Fragment z) const {
@@ -62,7 +69,7 @@ class Rotator {
   }
 
   const Rotation& rotation_;
-  const Fragment cos_, sin_;
+  Fragment cos_, sin_;
 };
 
 }  // namespace jaxnorm::gpu

@@ -54,7 +54,8 @@ void run(const SoftCrossEntropyForward& loss, Workspace workspace, Stream stream
   const RowJob job{.op = RowOp::kSoftCrossEntropyForward,
                    .layout = classes.layout,
                    .dtype = classes.logits.dtype,
-                   .inputs = inputs};
+                   .inputs = inputs,
+                   .summaries = 1};
   const auto launch = [&]<typename Types>(Types) {
     reduce_rows(SoftCrossEntropyForwardOp<Types>(loss), job, workspace, stream);
   };

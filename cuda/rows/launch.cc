@@ -156,14 +156,23 @@ struct Launcher {
       return schedule;
     };
 
-    if (tiling.join == Join::kWorkspace) {  // A pass that only reads, for each summary.
-      plan.summaries = SummaryTable::in(workspace, layout.rows(), tiling.tiles, job.arithmetic());
+    const RowSplit& split = layout.split;
+    std::ranges::copy(split.merged, plan.merged);
+    if (tiling.join == Join::kWorkspace && split.known() < job.summaries) {
+      const auto places = [&](int64_t count) {
+        return Summaries::in(workspace, count, job.arithmetic());
+      };
+      const bool merges = tiling.tiles > 1;
+      plan.of_tiles = merges ? places(layout.rows() * tiling.tiles) : split.wanted;
       schedule_for({}, layout.steps);
-      for (; plan.known_summaries < job.summaries; ++plan.known_summaries) {
+      for (int index = split.known(); index < job.summaries; ++index) {  // A pass that only reads.
         launch_with(kernel, shape, bytes_of(plan), op);
-        const MergeTilesPlan merge{plan.summaries, plan.known_summaries};
-        launch(kernels.merge[merge.index], {layout.rows(), device.warp_size}, &merge, stream);
+        plan.merged[index] = split.wanted ? split.wanted : places(layout.rows());
+        const MergeTilesPlan merge{plan.of_tiles, plan.merged[index], tiling.tiles};
+        if (merges) launch(kernels.merge[index], {layout.rows(), device.warp_size}, &merge, stream);
+        if (split.wanted) return;
       }
+      plan.of_tiles = {};
     }
     const RowSchedule schedule =
         schedule_for(tuning_for(job, device), parts_that_fit(layout, job.sums, workspace));
@@ -182,7 +191,7 @@ struct Launcher {
   }
 
   void operator()(const RowReduceTiling& tiling) const {
-    RowReducePlan plan{{}, layout.rows(), layout.width, tiling, nullptr};
+    RowReducePlan plan{{}, layout.rows(), layout.width, tiling, nullptr, layout.split.wanted};
     std::ranges::copy(job.inputs, plan.inputs);
     const int64_t chunks = plan.rows * tiling.chunks;
     if (tiling.chunks > 1) plan.chunk_summaries = workspace.take(chunks * kernels.summary_bytes);
@@ -198,6 +207,9 @@ struct Launcher {
 
 void launch_rows(const RowJob& job, const RowKernels& kernels, RawBytes op, RawBytes reduction,
                  Workspace workspace, Stream stream) {
+  job.layout.split.check(job.summaries);
+  if (kernels.traits.only_reduces && job.layout.split.known())
+    throw std::invalid_argument("this call takes no merged summary");
   const DeviceLimits device = planned_limits();
   const RowChoice choice = select_row_kernel(job, kernels.traits, device);
   std::visit(

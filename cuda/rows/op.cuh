@@ -52,17 +52,18 @@ jaxnorm_thread_per_row(JAXNORM_ARGUMENT RowArguments<ThreadPerRowPlan, Op> argum
 }
 
 // One warp for each row.
-template <typename Summary>
+template <typename Real, typename Summary>
 JAXNORM_KERNEL(kWarpSize, 1)
 jaxnorm_merge_tiles(const MergeTilesPlan plan) {
-  const SummaryTable& table = plan.summaries;
-  Summary summary{};
-  if (threadIdx.x < table.tiles) summary = table.of_tile<Summary>(blockIdx.x, threadIdx.x);
-  for (int64_t tile = threadIdx.x + kWarpSize; tile < table.tiles; tile += kWarpSize) {
-    summary = merge(summary, table.of_tile<Summary>(blockIdx.x, tile));
+  const auto of_tile = [&](int tile) {
+    return plan.of_tiles.at<Summary>(int64_t{blockIdx.x} * plan.tiles + tile);
+  };
+  Summary summary = threadIdx.x < plan.tiles ? of_tile(threadIdx.x) : Summary{};
+  for (int tile = threadIdx.x + kWarpSize; tile < plan.tiles; tile += kWarpSize) {
+    summary = merge(summary, of_tile(tile));
   }
   summary = merge_lanes(summary, kWarpSize);
-  if (threadIdx.x == 0) table.merged<Summary>(blockIdx.x, plan.index) = summary;
+  if (threadIdx.x == 0) plan.merged.store<Real>(blockIdx.x, summary);
 }
 
 // Kernel number kIndex, in the order of `RowKernels::by_id`.
@@ -92,7 +93,9 @@ RowKernels kernels_of() {
   }(std::make_integer_sequence<int, sizeof(RowKernels::by_id) / sizeof(void*)>{});
   [&]<typename... Summary>(std::tuple<Summary...>*) {
     [[maybe_unused]] int index = 0;
-    ((kernels.merge[index++] = kAddress<typename Op::Problem, jaxnorm_merge_tiles<Summary>>), ...);
+    ((kernels.merge[index++] =
+          kAddress<typename Op::Problem, jaxnorm_merge_tiles<typename Op::Real, Summary>>),
+     ...);
   }(static_cast<typename Op::Summaries*>(nullptr));
   return kernels;
 }

@@ -144,26 +144,27 @@ class PipelinedRows {
   template <int kIndex = 0, typename Summary, typename OfCluster>
   JAXNORM_DEVICE bool reduce(Summary& summary, OfCluster of_cluster) {
     static_assert(kIndex < kMaxSummaries && sizeof(Summary) <= kMaxSummarySize * sizeof(Real));
-    if (join() == Join::kWorkspace && kIndex < plan_.known_summaries) {
-      summary = plan_.summaries.template merged<Summary>(row_, kIndex);
+    if (join() == Join::kWorkspace && plan_.merged[kIndex]) {
+      summary = has_row() ? plan_.merged[kIndex].template at<Summary>(row_) : Summary{};
       return true;
     }
     summary = of_cluster();
     if (join() != Join::kWorkspace) return true;
-    if (threadIdx.x == 0) plan_.summaries.template of_tile<Summary>(row_, tile_index()) = summary;
+    if (rank() == 0 && has_row())
+      plan_.of_tiles.template store<Real>(row_ * plan_.tiling.tiles + tile_index(), summary);
     return false;
   }
 
   // Gives each element the value in the column `its own ^ distance`, for a power of two that is a
   // multiple of the pack's size. The row is not ragged, and a warp or less holds it.
-  JAXNORM_DEVICE Fragment exchanged(const Fragment& values, int distance) const {
+  JAXNORM_DEVICE Fragment exchanged(const Fragment& values, uint32_t distance) const {
     static_assert(kPacks <= 2);
     Fragment others;
     if (kPacks == 2 && distance == kPackStride) {
       unrolled<Fragment::kSize>(
           [&](int i) { others[i] = values[(i + kPackSize) % Fragment::kSize]; });
     } else {
-      const int lanes = distance / (distance > kPackStride ? Fragment::kSize : kPackSize);
+      const int lanes = distance > kPackStride ? distance / Fragment::kSize : distance / kPackSize;
       unrolled<Fragment::kSize>([&](int i) { others[i] = shuffle_xor(values[i], lanes); });
     }
     return others;
@@ -200,6 +201,7 @@ class PipelinedRows {
 
   // The whole warp calls it.
   JAXNORM_DEVICE void write(const Buffer& result, const Fragment& values) const {
+    if (join() == Join::kWorkspace && plan_.of_tiles) return;  // The last launch writes it.
     Types::with(result.dtype, [&]<typename T>(T) {
       T* const target = result.as<T>() +
                         (Op::kTraits.pitched ? result.pitched(offset_, first_column()) : offset_);

@@ -92,6 +92,13 @@ class Batches {
   Batch batch_;
 };
 
+template <typename Op, typename Found>
+JAXNORM_DEVICE void finish_row(const Op& op, const RowReducePlan& plan, int64_t row,
+                               typename Op::Summary summary, Found found) {
+  if (plan.wanted) return plan.wanted.store<typename Op::Real>(row, summary);
+  op.finish(row, summary, found);
+}
+
 template <typename Op>
 JAXNORM_KERNEL(kMaxReduceThreads, Op::Types::kUniform ? 3 : 2)
 jaxnorm_row_reduce(JAXNORM_ARGUMENT RowArguments<Op, RowReducePlan> arguments) {
@@ -140,7 +147,7 @@ jaxnorm_row_reduce(JAXNORM_ARGUMENT RowArguments<Op, RowReducePlan> arguments) {
   if (chunks > 1) {
     static_cast<typename Op::Summary*>(plan.chunk_summaries)[blockIdx.x] = summary;
   } else {
-    op.finish(row, summary, found);
+    finish_row(op, plan, row, summary, found);
   }
 }
 
@@ -159,7 +166,7 @@ jaxnorm_merge_chunks(JAXNORM_ARGUMENT RowArguments<Op, RowReducePlan> arguments)
     summary = merge(summary, of_chunk[chunk]);
   }
   summary = chunks < kWarpSize ? merge_lanes(summary, chunks) : merge_threads(summary, blockDim.x);
-  if (threadIdx.x == 0) op.finish(blockIdx.x, summary, found);
+  if (threadIdx.x == 0) finish_row(op, plan, blockIdx.x, summary, found);
 }
 
 }  // namespace jaxnorm::gpu

@@ -119,8 +119,8 @@ std::optional<ThreadRowReduceTiling> plan_thread_reduce(const RowJob& job,
   // Small blocks wait least for their rows, but one with very few bytes is slow to start.
   constexpr int kLeastBlockBytes = 4096;
   const int64_t width = job.layout.width, row_bytes = width * size_of(job.dtype);
-  if (job.inputs.size() > 1 || (!job.is_ragged() && width >= kShortestWhole) || width > kLongest ||
-      row_bytes > kLongestBytes)
+  if (job.inputs.size() > 1 || job.layout.split || (!job.is_ragged() && width >= kShortestWhole) ||
+      width > kLongest || row_bytes > kLongestBytes)
     return {};
   const int wanted = ceil_div<int>(kLeastBlockBytes, row_bytes);
   const int threads = std::min(round_up(wanted, device.warp_size), kMaxReduceThreads / 2);
@@ -158,8 +158,8 @@ RowChoice select_row_kernel(const RowJob& job, const RowTraits& traits,
   const RowLayout& layout = job.layout;
   const RowTuning& tuning = tuning_for(job, device);
 
-  // The two lightest kinds, where they fit.
-  if (overridden_flag(Override::direct, true)) {
+  // The two lightest kinds, where they fit. They cannot stop after a summary.
+  if (!layout.split && overridden_flag(Override::direct, true)) {
     // A thread that holds a whole row needs no shuffles. Its rows come in the order of memory, so
     // with several groups it can neither sum a column nor count rows in more than 32 bits.
     const int packs = std::min<int64_t>(ceil_div<int64_t>(layout.width, kPackSize), kMaxPacks + 1);
@@ -181,7 +181,8 @@ RowChoice select_row_kernel(const RowJob& job, const RowTraits& traits,
 
   // Any other job: a quad, a team of lanes or a block for each row, or else several blocks.
   const PipelinedTiling tiling = plan_pipelined(job, traits, tuning, device);
-  const bool one_team = tiling.tiles == 1 && traits.has({kPipelined, tiling.packs});
+  const bool one_team =
+      tiling.tiles == 1 && !layout.split && traits.has({kPipelined, tiling.packs});
   return {{tiling.is_quad() ? kPipelinedQuad
            : one_team       ? kPipelined
                             : kPipelinedTiles,

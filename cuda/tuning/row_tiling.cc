@@ -19,6 +19,7 @@ struct RowWork {
   int sum_bytes;    // The size of a column sum's values, or 0 if none is wanted.
   bool reduces;     // Whether a row has summaries at all.
   bool is_one_group;
+  bool is_split;  // Among devices. Only the kernel for tiles can stop after a summary.
 };
 
 // A cluster of few tiles does best with the smallest.
@@ -44,7 +45,7 @@ int alignment_for(int64_t width, const PipelinedTiling& tiling) {
 // A reduction costs a warp about the same at any width, so it should take many short rows at once.
 // Rows of whole packs gain from that only with two packs for each thread and no column sums.
 bool may_be_quad(const RowWork& work, const RowTuning& tuning, int packs) {
-  if (!work.traits.has_quads() || packs > tuning.most_quad_packs) return false;
+  if (!work.traits.has_quads() || work.is_split || packs > tuning.most_quad_packs) return false;
   // Such rows are heads, which are never ragged. A thread then holds both halves of its pairs.
   if (work.traits.permutes) return packs == 2 && work.width % kPackSize == 0;
   return work.width % kPackSize != 0 ? work.is_one_group : packs == 2 && work.sum_bytes == 0;
@@ -103,7 +104,7 @@ PipelinedTiling in_tiles(const RowWork& work, const RowTuning& tuning, const Dev
   const int64_t tiles =
       stays_small ? std::max(fewest, std::min<int64_t>(wanted, device.cluster_blocks)) : fewest;
   if (!work.reduces) return cut_into(tiles, Join::kNone);
-  if (tiles <= device.cluster_blocks &&
+  if (!work.is_split && tiles <= device.cluster_blocks &&
       (work.width % kPackSize == 0 || threads <= tuning.most_ragged_threads))
     return cut_into(tiles, Join::kCluster);
   // The workspace has room for few parts of a column sum, so few rows are in flight. Small tiles
@@ -121,7 +122,8 @@ PipelinedTiling plan_pipelined(const RowJob& job, const RowTraits& traits, const
                      .input_bytes = value_bytes(job.inputs),
                      .sum_bytes = job.has_sums() ? size_of(job.arithmetic()) : 0,
                      .reduces = job.summaries > 0,
-                     .is_one_group = job.layout.groups == 1};
+                     .is_one_group = job.layout.groups == 1,
+                     .is_split = bool{job.layout.split}};
   const int warp = device.warp_size;
   const int shared_bytes = device.shared_bytes_per_block - kStaticSharedBytes;
   const bool is_ragged = work.width % kPackSize != 0;
@@ -129,8 +131,10 @@ PipelinedTiling plan_pipelined(const RowJob& job, const RowTraits& traits, const
   // One tile if a team can hold the row, with the fewest idle places.
   PipelinedTiling tiling{};
   tiling.tiles = 1;
+  tiling.join = work.is_split ? Join::kWorkspace : Join::kNone;
   double least_cost = std::numeric_limits<double>::infinity();
   for (int packs = work.traits.max_packs; packs >= 1; --packs) {
+    if (work.is_split && packs != traits.tiled_packs) continue;
     const int64_t team = team_for(work, tuning, packs, warp);
     if (team > largest_team(work, packs, shared_bytes, warp)) continue;
     // Ragged rows are bound by latency, so occupancy counts: a team is also charged for the threads
@@ -157,13 +161,12 @@ PipelinedTiling plan_pipelined(const RowJob& job, const RowTraits& traits, const
   const int stage_bytes = tiling.packs * kPackSize * work.input_bytes;
   const bool has_idle_lanes =
       tiling.team > warp && 8 * work.width < 7 * int64_t{tiling.tiles} * tiling.tile_width();
-  const bool is_latency_bound =
-      tiling.is_slowly_ragged(work.width) || has_idle_lanes || tiling.join != Join::kNone;
+  const bool is_joined = tiling.tiles > 1 && tiling.join != Join::kNone;
+  const bool is_latency_bound = tiling.is_slowly_ragged(work.width) || has_idle_lanes || is_joined;
   const bool wants_prefetch =
       tuning.l2_prefetch && (!tuning.l2_prefetch_only_alone || tiling.is_alone());
   tiling.l2_prefetch = overridden_flag(Override::l2_prefetch, wants_prefetch && !is_latency_bound);
-  const bool deep = tiling.join == Join::kNone &&
-                    (!tiling.l2_prefetch || stage_bytes < tuning.deep_pipeline_bytes);
+  const bool deep = !is_joined && (!tiling.l2_prefetch || stage_bytes < tuning.deep_pipeline_bytes);
   const int wanted_stages = overridden(Override::stages, deep ? tuning.most_stages : kMinStages);
   const int fitting_stages = (shared_bytes / kMaxBlockThreads - staging_bytes) / stage_bytes;
   tiling.stages = std::clamp(std::min(wanted_stages, fitting_stages), kMinStages, kMaxStages);

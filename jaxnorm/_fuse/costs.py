@@ -45,6 +45,8 @@ def before_tracing(site: Site, platform: str) -> Loss | None:
     # JAX's random bits cost more than all the rest, and XLA takes several passes over logits.
     if site.draws_mask or site.op.endswith("cross_entropy") or site.op == "products":
         return None
+    if site.op == "sibling_product":
+        return Loss("without a gradient, a joint product costs no copy", only_forward=True)
     return _on_cpu(site) if platform == "cpu" else _on_gpu(site)
 
 

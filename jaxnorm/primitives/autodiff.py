@@ -11,11 +11,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.custom_derivatives import SymbolicZero
+from jax.custom_derivatives import SymbolicZero, zero_from_primal
 from jax.interpreters import ad
 
 from . import lowering
-from .axes import Rows, arithmetic_type
+from .axes import arithmetic_type, rows_across
 from .call import Arrays, Call, Role, Slot, is_derivative, size_one_axes
 from .kernel import Kernel, define_row_primitive, in_order
 from .sharding.partitioning import align, broadcast_like, zeros_of
@@ -63,7 +63,7 @@ class Tangent:
     def _push_forward(self, call: Call, *operands: Array) -> list[Array]:
         residuals, tangents = self._split(call, operands)
         first = jax.typeof(operands[0])
-        real, rows = arithmetic_type(first.dtype), Rows(first.shape, call.axes)
+        real, rows = arithmetic_type(first.dtype), call.rows(first.shape)
         # In the arithmetic's type throughout, so that the result is rounded once.
         tangents = {name: tangent.astype(real) for name, tangent in tangents.items()}
         backward = call.replace(results=gradient_slots(tangents))
@@ -93,7 +93,10 @@ Residuals = Callable[[Call, Arrays, Collection[str]], Iterable[str]]
 
 
 class Operation:
-    """`differentiated(call, operands)` is the call whose tangent stands for this one's."""
+    """`differentiated(call, operands)` is the call whose tangent stands for this one's.
+
+    A result that it lacks is a constant.
+    """
 
     def __init__(
         self,
@@ -112,7 +115,8 @@ class Operation:
         names = in_order(self.forward.roles, present)
         # Outside the custom rule, so that JAX's own transposes sum gradients over the mesh.
         aligned = align({name: present[name] for name in names})
-        return self._differentiable(call.replace(operands=names), aligned)
+        call = call.replace(operands=names, across=rows_across.value if call.axes else ())
+        return self._differentiable(call, aligned)
 
     def _value(self, call: Call, operands: Arrays) -> Arrays:
         return self.forward(call, operands)
@@ -132,4 +136,6 @@ class Operation:
             call.replace(results=(*call.results, *statistics)), operands
         )
         pushed = self.tangent(linear, first, {name: arrays[name] for name in saved}, given)
-        return {name: arrays[name] for name in wanted}, pushed
+        results = {name: arrays[name] for name in wanted}
+        constant = {n: zero_from_primal(a, True) for n, a in results.items() if n not in pushed}
+        return results, pushed | constant

@@ -1,11 +1,19 @@
 """Reductions over a call's normalised axes, and the type in which they are computed."""
 
 import math
+from collections.abc import Callable, Hashable
+from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.export import is_symbolic_dim
+
+NamedAxes = tuple[tuple[Hashable, int], ...]  # Each with its size.
+
+# While it is set, the operations take their rows to continue along these axes of a `shard_map`.
+rows_across = jax.make_user_context(())
 
 
 def arithmetic_type(dtype: np.dtype) -> np.dtype:
@@ -19,21 +27,51 @@ def widen(array: Array) -> Array:
 class Rows:
     """The rows of whole arrays. Reductions keep their axes, with size 1.
 
-    On one device's shard, a subclass adds the collectives. Rows that `stay_on_chip` have at most
-    2¹⁵ values, and XLA reduces them twice in one kernel.
+    Rows are *split* if they continue on other devices, along the named axes `across`. Rows that
+    `stay_on_chip` have at most 2¹⁵ values, and XLA reduces them twice in one kernel.
     """
 
     def __init__(
-        self, shape: tuple[int, ...], axes: tuple[int, ...], stay_on_chip: bool = False
+        self,
+        shape: tuple[int, ...],
+        axes: tuple[int, ...],
+        across: NamedAxes = (),
+        stay_on_chip: bool = False,
     ) -> None:
-        self.shape, self.axes, self.stay_on_chip = shape, axes, stay_on_chip
+        self.shape, self.axes, self.across, self.stay_on_chip = shape, axes, across, stay_on_chip
+
+    @property
+    def are_split(self) -> bool:
+        return bool(self.across)
+
+    def shards_in_row(self) -> int:
+        return math.prod(size for _, size in self.across)
+
+    def _factors(self) -> list[Any]:
+        return [*(self.shape[axis] for axis in self.axes), self.shards_in_row()]
+
+    def width(self) -> Any:
+        """How many values a row has, on all devices together."""
+        return math.prod(self._factors())
 
     def size(self, dtype: np.dtype) -> Array:
-        """How many values a row has."""
+        """The same as an array."""
         # A fixed size goes as a float, because int32 may not hold it.
-        shape = (self.shape[axis] for axis in self.axes)
-        sizes = (size if is_symbolic_dim(size) else float(size) for size in shape)
+        sizes = (size if is_symbolic_dim(size) else float(size) for size in self._factors())
         return math.prod((jnp.asarray(s).astype(dtype) for s in sizes), start=jnp.ones((), dtype))
+
+    def sum_over_shards(self, array: Array) -> Array:
+        return self._over_shards(lax.psum, array)
+
+    def max_over_shards(self, array: Array) -> Array:
+        return self._over_shards(lax.pmax, array)
+
+    def _over_shards(self, collective: Callable[..., Array], array: Array) -> Array:
+        if not self.across:
+            return array
+        names, varying = dict(self.across), jax.typeof(array).manual_axis_type.varying
+        joined = collective(array, (*names,))
+        return lax.pcast(joined, tuple(name for name in names if name in varying), to="varying")
 
     def shards(self, axis: int) -> int:
         return 1
@@ -50,6 +88,9 @@ class Rows:
         ).astype(jnp.uint32)
 
     def sum(self, array: Array) -> Array:
+        return self.sum_over_shards(self._own_sum(array))
+
+    def _own_sum(self, array: Array) -> Array:
         """Sums one axis at a time, the longest first, for accuracy.
 
         Given several axes at once, XLA's CPU code adds up to 32 values of each in one serial chain.
@@ -65,7 +106,7 @@ class Rows:
         return array
 
     def max(self, array: Array) -> Array:
-        return array.max(self.axes, keepdims=True, initial=-jnp.inf)
+        return self.max_over_shards(array.max(self.axes, keepdims=True, initial=-jnp.inf))
 
     def mean(self, array: Array) -> Array:
         return self.sum(array) / self.size(array.dtype)

@@ -13,11 +13,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from jax import Array
 
-from .axes import Rows
+from .axes import NamedAxes, Rows
 
 Shape = tuple[int, ...]
 Arrays = dict[str, Array]
 Program = Callable[..., Sequence[Array]]  # From a call's operands to its results, both in order.
+Summary = list[Array]  # A kernel's numbers for each row. See ffi/split_rows.py.
+Merge = Callable[[Rows, Summary, "Call", Arrays], Summary]
 Launch = Callable[["Call", Arrays], Arrays]  # Runs a kernel on named operands.
 
 
@@ -63,12 +65,16 @@ class Call:
     results: tuple[Slot, ...]
     axes: tuple[int, ...]  # The normalised ones. A pointwise operation has none.
     numbered: tuple[int, ...] = ()  # The axes along which the dropout mask varies.
+    across: NamedAxes = ()  # The axes of a `shard_map` along which the rows continue.
     options: Any  # The operation's own, hashable.
     implementation: str | None
 
     def result_shapes(self, shape: Shape) -> dict[str, Shape]:
         """`shape` is the first operand's."""
         return {slot.name: slot.shape_in(shape) for slot in self.results}
+
+    def rows(self, shape: Shape) -> Rows:
+        return Rows(shape, self.axes, self.across)
 
     def replace(self, **changes: Any) -> "Call":
         return dataclasses.replace(self, **changes)
@@ -94,10 +100,13 @@ class Signature:
     definition: Callable[..., Arrays]  # In plain JAX. See jaxnorm/_ops/__init__.py.
     attributes: Callable[[Any], dict[str, Any]]  # From the call's options.
     columns: ColumnTarget | None = None
-    # `across_shards(launch, rows, call, operands)` handles rows that are split among devices: it
-    # calls `launch` on this device's part, and joins the results with `rows`' collectives. Without
-    # it, such rows take the definition.
-    across_shards: Callable[..., Arrays] | None = None
+    # For rows that are split among devices. The row engines stop after each of a call's summaries,
+    # which `merges(call)` join. `finish(rows, summary, call, operands)` may then give the results
+    # that have a number for each row.
+    merges: Callable[[Call], Sequence[Merge]] | None = None
+    finish: Callable[..., Arrays] | None = None
+    # `across_shards(launch, rows, call, operands)` stands around `launch` for such rows.
+    across_shards: Callable[..., Arrays] = lambda launch, rows, *call: launch(*call)
     whole_axes: tuple[int, ...] = ()  # Gathered if they are split: values move along them.
     overwrites: str | None = None  # A result that may take the first operand's buffer.
     # From a call and its first operand's type: why XLA is faster on NVIDIA's GPUs, if it is.
@@ -108,6 +117,7 @@ class Signature:
     def backward(self, definition: Callable[..., Arrays], **changes: Any) -> "Signature":
         """The signature of this forward kernel's backward kernel."""
         target, columns = self.target, self.columns
+        changes = {"merges": self.merges and (lambda call: ()), "finish": None} | changes
         return dataclasses.replace(
             self,
             name=f"{self.name}_backward",

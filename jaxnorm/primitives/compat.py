@@ -6,12 +6,19 @@ call on a mesh takes its plain definition and `explain` says so.
 
 import contextlib
 import enum
+import functools
+import hashlib
+import math
 from collections.abc import Callable, Sequence
 from itertools import compress
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import jax
+import numpy as np
 from jax import Array
+from jax._src import custom_partitioning
+from jax._src.interpreters import mlir as _mlir
 from jax.interpreters import batching, mlir, partial_eval
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 from jaxlib.mlir import ir
@@ -100,12 +107,24 @@ def mapped_axis_in_front(operand: Array, dim: int | None, axis: Any) -> Array:
 
 
 def placement(ctx: Context) -> Placement:
-    context = ctx.module_context.axis_context
-    if isinstance(context, mlir.SPMDAxisContext):  # Inside shard_map or pmap.
-        return Placement.LOCAL
-    if ctx.avals_in[0].sharding.mesh.explicit_axes:
+    if ctx.avals_in[0].sharding.mesh.explicit_axes and not _automatic_axes(ctx.avals_in[0]):
         return Placement.EXPLICIT
-    return Placement.LOCAL if context.num_devices == 1 else Placement.AUTO
+    return Placement.LOCAL if free_device_count(ctx) == 1 else Placement.AUTO
+
+
+def _automatic_axes(aval: Any) -> list[Any]:
+    mesh = aval.sharding.mesh
+    return [name for name in mesh.auto_axes if mesh.shape[name] > 1]
+
+
+def why_not_partitioned(aval: Any) -> str:
+    """What is known of `why_unreachable` while tracing."""
+    return _why_no_partitioner() if _automatic_axes(aval) else ""
+
+
+def _why_no_partitioner() -> str:
+    has_shardy = jax.config.values.get("jax_use_shardy_partitioner", True)
+    return "" if has_shardy else "the Shardy partitioner is turned off"
 
 
 def why_unreachable(ctx: Context) -> str:
@@ -117,35 +136,83 @@ def why_unreachable(ctx: Context) -> str:
 
 
 def _why_unreachable(ctx: Context) -> str:
-    module, first = ctx.module_context, ctx.avals_in[0]
-    context = module.axis_context
-    if isinstance(context, mlir.SPMDAxisContext):
-        automatic = set(context.mesh.axis_names) - context.manual_axes
-        return "shard_map leaves some mesh axes automatic" if automatic else ""
     if placement(ctx) is Placement.EXPLICIT:
-        if not first.sharding.mesh.are_all_axes_explicit:
-            return "the mesh mixes explicit and automatic axes"
-        if any(map(jax.export.is_symbolic_dim, first.shape)):
+        if any(map(jax.export.is_symbolic_dim, ctx.avals_in[0].shape)):
             return "JAX cannot call an exported shard_map with symbolic shapes"
     elif placement(ctx) is Placement.AUTO:
-        if module.lowering_parameters.for_export:
+        if ctx.module_context.lowering_parameters.for_export:
             return "a custom partitioning rule cannot be exported"
-        if not jax.config.values.get("jax_use_shardy_partitioner", True):
-            return "the Shardy partitioner is turned off"
-        # Raises if JAX has changed what it relies on.
+        # These raise if JAX has changed what the lowering relies on.
+        _ = _mlir.lower_with_sharding_in_types, _mlir.wrap_with_sharding_op
         tiling_of(NamedSharding(AbstractMesh((2,), ("i",)), PartitionSpec("i")), 1, 2)
+        return _why_no_partitioner()
     return ""
 
 
-def device_count(ctx: Context) -> int:
-    return ctx.module_context.axis_context.num_devices
+def mesh_and_free_axes(ctx: Context) -> tuple[dict[Any, int], dict[Any, int]]:
+    """In a `shard_map`, its whole mesh, and the axes of that which are not manual. With sizes."""
+    context = ctx.module_context.axis_context
+    if not isinstance(context, mlir.SPMDAxisContext):
+        return {}, {}
+    whole = dict(context.mesh.shape)
+    return whole, {name: size for name, size in whole.items() if name not in context.manual_axes}
 
 
-def with_stand_in_devices(ctx: Context) -> Context:
-    """custom_partitioning asks for devices, which a lowering rule lacks. It only counts them."""
-    module, count = ctx.module_context, device_count(ctx)
+def free_device_count(ctx: Context) -> int:
+    whole, free = mesh_and_free_axes(ctx)
+    return math.prod(free.values()) if whole else ctx.module_context.axis_context.num_devices
+
+
+def with_probe(
+    ctx: Context, values: Sequence[Any], free: dict[Any, int]
+) -> tuple[Context, list[Any]]:
+    """Adds an operand with one value for each device along the `free` axes."""
+    aval = jax.core.ShapedArray((*free.values(),), np.dtype(np.int32))
+    sharding = NamedSharding(ctx.avals_in[0].sharding.mesh, PartitionSpec(*free))
+    zeros = mlir.ir_constant(np.zeros(aval.shape, aval.dtype))
+    probe = _mlir.wrap_with_sharding_op(ctx, zeros, aval, sharding._to_sdy_sharding(aval.ndim))
+    return ctx.replace(avals_in=[*ctx.avals_in, aval]), [*values, probe]
+
+
+def lower_partitioned(
+    ctx: Context, partitioned: Callable[..., Any], label: str, values: Any
+) -> Any:
+    """Lowers a `custom_partitioning` function, whatever kinds of axes the mesh has.
+
+    Functions with one `label` must be alike.
+    """
+    module, count = ctx.module_context, free_device_count(ctx)
+    # It asks for devices, which a lowering rule lacks. It only counts them.
     context = mlir.ShardingContext(count, (jax.devices()[0],) * count, None)
-    return ctx.replace(module_context=module.replace(axis_context=context))
+    with jax.sharding.use_abstract_mesh(AbstractMesh((), ())):
+        ins, outs = (
+            [jax.core.ShapedArray(aval.shape, aval.dtype) for aval in avals]
+            for avals in (ctx.avals_in, ctx.avals_out)
+        )
+        plain = ctx.replace(
+            module_context=module.replace(axis_context=context), avals_in=ins, avals_out=outs
+        )
+        results = mlir.lower_fun(partitioned)(plain, *values)
+    with contextlib.suppress(AttributeError, KeyError):
+        _name_callback(module, results[0].owner, f"{label} {ins} {outs} {count}")
+    pairs = zip(results, ctx.avals_out, strict=True)
+    return [_mlir.lower_with_sharding_in_types(ctx, result, aval) for result, aval in pairs]
+
+
+def _name_callback(module: Any, operation: Any, label: str) -> None:
+    """JAX names it by its address, which makes each process miss the persistent cache."""
+    name = hashlib.sha256(label.encode() + _source_digest()).hexdigest()
+    callbacks = custom_partitioning._sharding_callbacks
+    own = callbacks[operation.attributes["backend_config"].value.encode()]
+    module.add_keepalive(callbacks.setdefault(name.encode(), own))
+    operation.attributes["backend_config"] = ir.StringAttr.get(name)
+
+
+@functools.cache
+def _source_digest() -> bytes:
+    """The cache's key is taken before a callback runs, so it must change with jaxnorm."""
+    files = sorted(Path(__file__).parents[1].rglob("*.py"))
+    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).digest()
 
 
 def tiling_of(sharding: Any, rank: int, count: int) -> Tiling:

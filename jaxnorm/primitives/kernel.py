@@ -11,7 +11,6 @@ from jax import Array, lax
 from jax.interpreters import ad, batching
 
 from . import compat, interpreters, lowering, record
-from .axes import Rows
 from .call import Arrays, Call, Role, Signature, is_derivative
 from .compat import Primitive
 from .sharding.partitioning import result_type, zeros_of
@@ -91,7 +90,7 @@ class Kernel:
 
     def _plain(self, call: Call, *operands: Array) -> list[Array]:
         named = dict(zip(call.operands, operands, strict=True))
-        return [*self.signature.evaluate(call, Rows(operands[0].shape, call.axes), named).values()]
+        return [*self.signature.evaluate(call, call.rows(operands[0].shape), named).values()]
 
     def _transpose(self, cotangents: Sequence[Any], *operands: Any, call: Call) -> list[Any]:
         """For `jax.linear_transpose`, by the definition. `grad` never comes here."""
@@ -107,9 +106,7 @@ class Kernel:
 
         def linear(arrays: Arrays) -> list[Array]:
             pruned = call.replace(results=tuple(given))
-            return [
-                *self.signature.evaluate(pruned, Rows(shape, call.axes), named | arrays).values()
-            ]
+            return [*self.signature.evaluate(pruned, call.rows(shape), named | arrays).values()]
 
         point = {name: zeros_of(aval, aval.dtype, ()) for name, aval in unknown.items()}
         if all(is_derivative(name, self.roles) for name in unknown):

@@ -98,13 +98,12 @@ def why_slow(primitive: Primitive, call: Any, avals: Sequence[Any], platform: st
     shapes = {name: aval.shape for name, aval in zip(call.operands, avals, strict=True)}
     if dispatch.needs_transpose(signature, call, shapes):
         return "a kernel would need a transpose"
-    sharding = avals[0].sharding
-    if len(set(sharding.mesh.axis_types)) > 1:
-        return "the mesh mixes kinds of axes"
-    if not signature.across_shards and any(sharding.spec[axis] for axis in call.axes):
-        return "the normalised axis is sharded"
     xla_wins = signature.why_xla_wins(call, avals[0]) if platform == "cuda" else ""
-    return xla_wins or dispatch.why_unfit(signature, call, shapes)
+    return (
+        xla_wins
+        or compat.why_not_partitioned(avals[0])
+        or dispatch.why_unfit(signature, call, shapes)
+    )
 
 
 def _lower(signature: Signature, platform: str, ctx: Context, *values: Any, call: Call) -> Any:
@@ -121,15 +120,14 @@ def _lower(signature: Signature, platform: str, ctx: Context, *values: Any, call
         run = Signature.evaluate if reason else dispatch.launch
         # A single row does not stay on chip: XLA spreads it over several blocks, and launches a
         # kernel for each reduction.
-        rows = Rows(first.shape, call.axes, bool(xla_wins) and first.size > first.shape[-1])
+        stay_on_chip = bool(xla_wins) and first.size > first.shape[-1]
+        rows = Rows(first.shape, call.axes, call.across, stay_on_chip)
         return run(signature, call, rows, operands)
 
     def positional(*operands: Array) -> list[Array]:
         results = whole(dict(zip(call.operands, operands, strict=True)))
         return [results[slot.name] for slot in call.results]
 
-    program: Callable[..., Sequence[Array]] = positional  # XLA partitions a definition by itself.
-    if not reason:
-        by_rows = ByRows(ctx, signature, call, entry)
-        ctx, program = partitioning.partition(ctx, by_rows, positional, entry)
-    return mlir.lower_fun(program)(ctx, *values)
+    if reason:  # XLA partitions a definition by itself.
+        return mlir.lower_fun(positional)(ctx, *values)
+    return partitioning.lower(ctx, ByRows(ctx, signature, call, entry), positional, entry, values)

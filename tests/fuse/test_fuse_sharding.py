@@ -10,6 +10,7 @@ from fusing import (
     IMAGE,
     LABELS,
     MATRIX,
+    PADDED,
     B,
     R,
     W,
@@ -77,12 +78,88 @@ def test_a_sum_over_devices_is_no_mean(cpu):
     check(cpu, mapped(partial(synchronized, join=lambda a: lax.psum(a, "i") / 4)), (IMAGE, W), [])
 
 
-def test_a_row_split_among_devices_is_listed(cpu):
-    def fn(x, w):
-        return x * lax.rsqrt(lax.pmean(mean(x * x), "i") + 0.1) * w
+def split_rms(x, r, w):
+    return x * lax.rsqrt(lax.pmean(mean(x * x), "i") + 0.1) * w
 
-    reason = "only batch_norm takes statistics over a named axis"
-    check(cpu, mapped(fn), (X, W), f"rms_norm [{reason}]")
+
+def split_layer_norm(x, r, w):
+    total = x + r
+    centered = total - lax.psum(total.sum(-1, keepdims=True), "i") / 8
+    return centered * lax.rsqrt(lax.pmean(mean(centered**2), "i") + 0.1) * w + total
+
+
+def with_its_variance(x, r, w):
+    var = lax.pmean(mean(x * x), "i")
+    return x * lax.rsqrt(var + 0.1) + var
+
+
+ROW = P(None, None, "i")
+by_row = partial(jax.shard_map, mesh=AUTO, in_specs=(ROW, ROW, P("i")), out_specs=ROW)
+SPLIT_NORMS = {
+    "rms_norm: scale": split_rms,
+    "add_layer_norm: residual, scale": split_layer_norm,
+    "rms_norm": with_its_variance,
+}
+
+
+@pytest.mark.parametrize("check_vma", [True, False])
+@pytest.mark.parametrize("site", SPLIT_NORMS)
+def test_a_row_split_among_devices(cpu, site, check_vma):
+    fn = by_row(SPLIT_NORMS[site], check_vma=check_vma)
+    check(cpu, fn, (X + 30, R, W), site)
+    inside = by_row(native(SPLIT_NORMS[site]), check_vma=check_vma)
+    check(cpu, jax.jit(inside), (X, R, W), site, reference=fn)
+    for transform in (jax.jacfwd, jax.hessian):
+        got, want = (transform(lambda w, f=f: jnp.sin(f(X, R, w)).sum()) for f in (native(fn), fn))
+        assert_close(jax.jit(got)(W), jax.jit(want)(W))
+
+
+def test_a_row_split_by_a_vmap_is_listed(cpu):
+    def over(fn):
+        return jax.vmap(fn, (0, 0, None), axis_name="i")
+
+    reason = "only batch_norm takes statistics over the axis of a vmap"
+    check(cpu, jax.jit(over(native(split_rms))), (X, R, W), None, reference=over(split_rms))
+    assert [row.reason for row in jaxnorm.explain(over(native(split_rms)), X, R, W)] == [reason]
+
+
+def split_loss(spelling, logits, labels):
+    """As in Megatron, and in T5X and MaxText."""
+    own = labels - 4 * lax.axis_index("i")
+    if spelling == "stopped_first":
+        z = logits - lax.pmax(lax.stop_gradient(logits).max(-1, keepdims=True), "i")
+    else:
+        z = logits - lax.pmax(lax.stop_gradient(logits.max(-1)), "i")[..., None]
+    log_sum = jnp.log(lax.psum(jnp.exp(z).sum(-1), "i"))
+    if spelling == "gather":
+        picked = jnp.take_along_axis(z, jnp.clip(own, 0, 3)[..., None], -1)[..., 0]
+        return log_sum - lax.psum(jnp.where((own >= 0) & (own < 4), picked, 0), "i")
+    if spelling == "log_probabilities":
+        return -lax.psum((jax.nn.one_hot(own, 4) * (z - log_sum[..., None])).sum(-1), "i")
+    hot = jnp.arange(4) + 4 * lax.axis_index("i") == labels[..., None]
+    hot = hot if spelling == "shifted_classes" else jax.nn.one_hot(own, 4, dtype=bool)
+    return log_sum + 0.1 * log_sum**2 - lax.psum(jnp.where(hot, z, 0).sum(-1), "i")
+
+
+@pytest.mark.parametrize("check_vma", [True, False])
+@pytest.mark.parametrize(
+    "spelling", ["one_hot", "shifted_classes", "stopped_first", "gather", "log_probabilities"]
+)
+def test_classes_split_among_devices(cpu, spelling, check_vma):
+    specs = {"in_specs": (ROW, P()), "out_specs": P(), "check_vma": check_vma}
+    fn = jax.shard_map(partial(split_loss, spelling), mesh=AUTO, **specs)
+    check(cpu, lambda x: fn(x + 1000, PADDED), (X,), "cross_entropy")
+    assert "reduce_max" not in primitives(native(fn), X, PADDED)
+
+
+def test_a_device_whose_classes_are_all_masked(cpu):
+    fn = jax.shard_map(partial(split_loss, "gather"), mesh=AUTO, in_specs=(ROW, P()), out_specs=P())
+    check(
+        cpu,
+        lambda x: fn(jnp.where(jnp.arange(8) < 4, x, -jnp.inf), LABELS % 4),
+        (X,),
+        "cross_entropy",
+    )
 
 
 CONSTRAINED = {
@@ -141,17 +218,17 @@ def test_the_neighbors_on_an_explicit_mesh(cpu, spec):
 
 @pytest.mark.usefixtures("cpu")
 def test_the_program_stays_where_a_mesh_leaves_no_kernel():
-    def choice(fn, *args):
-        (row,) = jaxnorm.explain(jaxnorm.fuse(fn), *args)
-        return row.reason, "rsqrt" in primitives(jaxnorm.fuse(fn), *args)
-
-    wide = jnp.ones((64, 128))
-    with jax.set_mesh(EXPLICIT):
-        x = jax.device_put(wide, P(None, "i"))
-        assert choice(rms, x) == ("the normalised axis is sharded", True)
-    mesh = jax.make_mesh((2, 2), ("i", "j"), (AxisType.Auto,) * 2, devices=jax.devices("cpu")[:4])
-    partly = mapped(rms, mesh=mesh, axis_names={"i"})
-    assert choice(partly, wide, wide[0]) == ("the mesh mixes kinds of axes", True)
+    if "jax_use_shardy_partitioner" not in jax.config.values:
+        pytest.skip("this JAX has only Shardy")
+    jax.config.update("jax_use_shardy_partitioner", False)
+    try:
+        with jax.set_mesh(AUTO):
+            x = jax.device_put(jnp.ones((64, 128)), P("i"))
+            (row,) = jaxnorm.explain(jaxnorm.fuse(rms), x)
+            assert "rsqrt" in primitives(jaxnorm.fuse(rms), x)
+    finally:
+        jax.config.update("jax_use_shardy_partitioner", True)
+    assert row.reason == "the Shardy partitioner is turned off"
 
 
 def test_bodies_on_an_explicit_mesh(cpu):

@@ -45,15 +45,10 @@ def expected(case, shape=SHAPE, transform=with_pullback):
         return jax.device_get(Program(transform(case.textbook), *case.arguments(shape)).run())
 
 
-def reaches_kernels(case, split):
-    """Of the operations whose statistics are split, those built on moments keep their kernels."""
-    return not set(split) & set(case.reduced) or case.name in (*BATCH_NORMS, "var_mean", "std")
-
-
-def check(cpu, case, args, on_kernels=True):
+def check(cpu, case, args):
     """Checks the results and the gradients, and returns the bytes that they cost."""
     program = Program(with_pullback(native(case)), *args)
-    got = program.run_on_kernels(cpu) if on_kernels else program.run()
+    got = program.run_on_kernels(cpu)
     assert_trees_close(got, expected(case, args[0].shape))
     return program.bytes
 
@@ -68,7 +63,7 @@ def assert_no_more_than_plain_jax(moved, case, args):
 @both_kinds
 def test_sharded_batch_and_sequence(cpu, case, kind):
     args = place(case, make_mesh(kind), b="b", t="a")
-    moved = check(cpu, case, args, reaches_kernels(case, "bt"))
+    moved = check(cpu, case, args)
     assert set(moved) <= {"all-reduce"}
     assert_no_more_than_plain_jax(moved, case, args)
 
@@ -108,7 +103,7 @@ def test_values_that_move_along_a_sharded_last_axis(cpu, case, kind):
 @both_kinds
 def test_a_sharded_last_axis_exchanges_only_statistics(cpu, case, kind):
     args = place(case, make_mesh(kind), (4, 16, 512), b="b", w="a")
-    moved = check(cpu, case, args, reaches_kernels(case, "bw"))
+    moved = check(cpu, case, args)
     assert set(moved) <= {"all-reduce"}
     assert moved.total() < args[0].nbytes / 8 / 2
     assert_no_more_than_plain_jax(moved, case, args)
@@ -186,7 +181,7 @@ def test_uneven_shards(case, axis):
 @every_family
 def test_six_devices(cpu, case):
     args = place(case, make_mesh(AUTO, shape=(3, 2)), b="b", t="a")
-    assert set(check(cpu, case, args, reaches_kernels(case, "bt"))) <= {"all-reduce"}
+    assert set(check(cpu, case, args)) <= {"all-reduce"}
 
 
 def looped(function):
@@ -258,10 +253,13 @@ def test_pmap(cpu, case):
     assert_trees_close(cpu.watch(lambda: step(*args)), want)
 
 
-@both_kinds
-def test_explain_knows_of_a_sharded_normalised_axis(kind):
-    (row,) = jaxnorm.explain(jaxnorm.rms_norm, put(np.ones(SHAPE), make_mesh(kind), "a", None, "b"))
-    assert (row.implementation, row.reason) == ("xla", "the normalised axis is sharded")
+def test_explain_knows_of_uneven_shards():
+    def uneven(x):
+        return jaxnorm.rms_norm(lax.with_sharding_constraint(x, P(None, "b")))
+
+    with jax.set_mesh(mesh := make_mesh(AUTO)):
+        (row,) = jaxnorm.explain(uneven, put(np.ones((4, 14)), mesh))
+    assert (row.implementation, row.reason) == ("xla", "the normalised axis is sharded unevenly")
 
 
 def assert_plain_because(reason, case, args, wrap=lambda f: f):
@@ -276,17 +274,32 @@ def assert_plain_because(reason, case, args, wrap=lambda f: f):
         jax.jit(wrap(native(case))).lower(*args)
 
 
-def test_a_mesh_of_mixed_axes_takes_plain_jax():
+@every_family
+@each("split", [{"b": "a", "t": "b"}, {"b": "b", "w": "a"}, {"b": "a", "w": "b"}])
+def test_a_mesh_with_both_kinds_of_axes(cpu, case, split):
     with jax.set_mesh(mesh := make_mesh(AUTO, EXPLICIT)):
-        args = place(CASES[0], mesh, b="a", t="b")
-        assert_plain_because("mixes explicit and automatic", CASES[0], args)
+        moved = check(cpu, case, place(case, mesh, **split))
+    assert set(moved) <= {"all-reduce"} or (case.name, split.get("w")) == ("group_norm", "b")
 
 
-def test_a_partly_manual_shard_map_takes_plain_jax():
-    with jax.set_mesh(mesh := make_mesh(AUTO)):
-        partly = jax.shard_map(in_specs=specs(CASES[0], b="a"), out_specs=P("a"), axis_names={"a"})
-        args = place(CASES[0], mesh, b="a", t="b")
-        assert_plain_because("leaves some mesh axes", CASES[0], args, partly)
+@every_family
+@each("kinds", [(AUTO,) * 3, (EXPLICIT,) * 3, (AUTO, AUTO, EXPLICIT)])
+@each("stage, b, w", ["abc", "bca", "cba"])
+def test_a_shard_map_over_some_axes(cpu, case, kinds, stage, b, w):
+    """As in a pipeline. The other axes split the batch and the rows, in either order."""
+    mesh = jax.make_mesh((2, 2, 2), ("a", "b", "c"), kinds, devices=jax.devices("cpu"))
+    stages = [np.stack([array, np.cos(array)]) for array in case.arguments(SHAPE)]
+    pairs = zip(stages, specs(case, b=b, w=w), strict=True)
+    args = [put(array, mesh, stage, *spec) for array, spec in pairs]
+
+    def own_stage(*arrays):
+        results = with_pullback(native(case))(*(array[0] for array in arrays))
+        return jax.tree.map(lambda result: result[None], results)
+
+    with jax.set_mesh(mesh):
+        mapped = jax.shard_map(own_stage, in_specs=P(stage), out_specs=P(stage), axis_names={stage})
+        got = Program(mapped, *args).run_on_kernels(cpu)
+    assert_trees_close(got, Program(jax.vmap(with_pullback(case.textbook)), *stages).run())
 
 
 def test_the_partitioner_before_shardy_takes_plain_jax():

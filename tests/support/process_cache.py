@@ -61,10 +61,10 @@ def main(folder, order):
     run("explicit", jaxnorm.rms_norm, sharded(AxisType.Explicit, "a"))
     manual = jax.shard_map(mesh=auto.sharding.mesh, in_specs=P("a"), out_specs=P("a"))
     run("shard_map", jaxnorm.rms_norm, auto, manual)
-    jax.config.update("jax_remove_custom_partitioning_ptr_from_cache_key", True)
     for name, function in [*LOOKALIKES.items()][:: int(order)]:
         run(name, function, auto)
-    (row,) = jaxnorm.explain(jaxnorm.rms_norm, sharded(AxisType.Auto, None, None, "a"))
+    uneven = partial(jax.lax.with_sharding_constraint, shardings=auto.sharding)
+    (row,) = jaxnorm.explain(lambda x: jaxnorm.rms_norm(uneven(x[:7]), axis=0), auto)
     print(json.dumps({"calls": report, "reason": row.reason}))
 
 

@@ -18,6 +18,7 @@ from .residual import dropout_add
 from .rope import rope
 from .soft_labels import soft_cross_entropy
 from .softmax import softmax
+from .split_loss import split_cross_entropy
 
 Rule = Callable[[Search, Node], Site | None]
 
@@ -34,6 +35,7 @@ RULES: list[tuple[Rule, tuple[str, ...]]] = [
     (cross_entropy, ("sub", "add", "gather", "reduce_sum")),
     (own_cross_entropy, ("jaxnorm",)),
     (soft_cross_entropy, ("reduce_sum",)),
+    (split_cross_entropy, ("reduce_sum",)),
     (z_loss, ("add", "log", "logsumexp")),
     (linear_loss, ("dot_general",)),
     (joint_projection, ("dot_general",)),

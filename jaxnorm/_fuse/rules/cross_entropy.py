@@ -42,6 +42,7 @@ def without_cap(search: Search, logits: View, root: Node) -> tuple[View, float |
 def cross_entropy(search: Search, node: Node) -> Site:
     loss = (_of_logits if node.op in ("sub", "add") else _of_log_probabilities)(search, node)
     pick, like = loss.pick, loss.pick.like
+    need(pick.start is None)
     logits, cap = without_cap(search, loss.logits, node)
 
     def labels_in(read: Reader) -> tuple[Array, Array]:

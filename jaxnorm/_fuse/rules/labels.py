@@ -26,6 +26,7 @@ class Pick(NamedTuple):
     outside: float | str = 0.0
     others: tuple[int, ...] = ()
     row_weights: View | None = None  # A factor inside that sum, such as a mask for padding.
+    start: View | None = None  # The first class's label, where a device has only some classes.
 
     @property
     def rows(self) -> Span:
@@ -94,10 +95,13 @@ def _weighted(node: Node, rows: Span) -> Pick:
     like, (outer, product, row_weights, others) = node.inputs[0], class_sum(node)
 
     def with_weights(hot: View, on: float, off: float, values: View) -> Pick:
-        labels = first(a for a, b in hot.orders("eq") if _counts_classes(b, like.shape[-1]))
+        pairs = ((a, attempt(_first_class, b, like.shape[-1])) for a, b in hot.orders("eq"))
+        labels, start = first((a, found[0]) for a, found in pairs if found)
         need(labels.span == rows and labels.dtype.kind in "iu")
         need(like.shape[-1] - 1 <= jnp.iinfo(labels.dtype).max)
-        return Pick(values, like, labels, outer * (on - off), outer * off, 0.0, others, row_weights)
+        return Pick(
+            values, like, labels, outer * (on - off), outer * off, 0.0, others, row_weights, start
+        )
 
     if chosen := attempt(selection, product):
         need(chosen.filler == 0 and not chosen.is_negated)
@@ -120,6 +124,13 @@ def _two_valued(v: View, depth: int = 3) -> tuple[View, float, float]:
     constant, rest = offset(v)
     hot, high, low = _two_valued(rest, depth - 1)
     return hot, factor * (high + constant), factor * (low + constant)
+
+
+def _first_class(v: View, classes: int) -> list[View | None]:
+    """v = start + arange(classes), where the start is one number, or absent."""
+    if _counts_classes(v, classes):
+        return [None]
+    return [first(b for a, b in v.orders("add") if _counts_classes(a, classes) and not b.span)]
 
 
 def _counts_classes(v: View, classes: int) -> bool:

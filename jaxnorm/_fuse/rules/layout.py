@@ -52,12 +52,14 @@ def _row_layout(norm: Norm, like: Node, rank: float) -> Layout:
 
 def _of_rows(norm: Norm, like: Node, varying: set[int]) -> Iterator[Layout]:
     layout = attempt(_row_layout, norm, like, 0)
-    if not layout or norm.shortcut or norm.rows.axis_names:
+    if not layout or norm.shortcut:
         return
     axes, wide = layout.covered, wide_axes(like.shape)
     are_adjacent = all(axis in axes for axis in wide if axes[0] < axis < axes[-1])
     are_last = axes[-1] == max(wide)
     if not are_adjacent or (varying and not varying.issuperset(axes)):
+        return
+    if norm.rows.axis_names and not are_last:
         return
     if varying != wide or not norm.rows.span:
         yield layout._replace(rank=0 if varying or are_last else 2)

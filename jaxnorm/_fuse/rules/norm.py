@@ -6,6 +6,8 @@ from jax import Array
 
 import jaxnorm
 
+from ...primitives.axes import NamedAxes, rows_across
+from .. import compat
 from ..matching import attempt, need
 from ..node import FLOATS, Node, interior, narrowed, next_use, reaches
 from ..site import Reader, RmsNorm, Search, Site, nodes_of
@@ -66,7 +68,14 @@ def _has_skip_path(norm: Norm) -> bool:
 
 def _as_rms_norm(norm: Norm, layout: Layout) -> RmsNorm:
     need(layout.op == "rms_norm" and layout.covered == (len(layout.like.shape) - 1,))
-    need(not (norm.activation or layout.is_per_token or _why_unsupported(norm, layout)))
+    need(
+        not (
+            norm.activation
+            or norm.rows.axis_names
+            or layout.is_per_token
+            or _why_unsupported(norm, layout)
+        )
+    )
     need(all(step.op in ("mul", "div") for step in norm.steps))
     need(not norm.variances or (not norm.is_own and {*norm.variances} <= {*_hidden(norm)}))
 
@@ -147,6 +156,9 @@ def _site(
     hidden = interior(results, operands)
     # The statistics that something else uses too. An own call lists only those.
     extras = [n for n in (*norm.means, *norm.variances) if norm.is_own or n not in hidden]
+    # Those of split rows stay as written: their cotangents would need a collective of their own.
+    across = _mesh_axes(norm) if "axis" in layout.keywords else ()
+    extras = [] if across else extras
 
     def build(read: Reader) -> dict[Node, Array]:
         keywords = layout.keywords | affine_keywords(read, norm, layout)
@@ -155,14 +167,15 @@ def _site(
             keywords["shortcut"] = read(norm.shortcut, like)
         if skip:
             keywords["residual"] = None
-        returned = getattr(jaxnorm, f"add_{op}" if skip else op)(
-            **keywords,
-            epsilon=(norm.epsilon or 0.0) / norm.factor,
-            activation=norm.activation,
-            dtype=narrowed(norm.result),
-            return_stats=bool(extras),
-            implementation=read.implementation,
-        )
+        with rows_across(across):
+            returned = getattr(jaxnorm, f"add_{op}" if skip else op)(
+                **keywords,
+                epsilon=(norm.epsilon or 0.0) / norm.factor,
+                activation=norm.activation,
+                dtype=narrowed(norm.result),
+                return_stats=bool(extras),
+                implementation=read.implementation,
+            )
         returned = returned if isinstance(returned, tuple) else (returned,)
         values = dict(zip([*results, skip] if skip else results, returned, strict=False))
         stats = returned[-1]
@@ -189,11 +202,18 @@ def _site(
     )
 
 
+def _mesh_axes(norm: Norm) -> NamedAxes:
+    """The named axes of its sums, if all are those of a `shard_map`."""
+    aval, names = norm.x.node.aval, sorted(norm.rows.axis_names, key=str)
+    are_manual = compat.manual_axes(aval).issuperset(names)
+    return tuple((name, compat.axis_size(aval, name)) for name in names if are_manual)
+
+
 def _why_unsupported(norm: Norm, layout: Layout) -> str:
     if norm.epsilon is None:
         return "epsilon is not a constant"
-    if norm.rows.axis_names and "axis_name" not in layout.keywords:
-        return "only batch_norm takes statistics over a named axis"
+    if norm.rows.axis_names and "axis_name" not in layout.keywords and not _mesh_axes(norm):
+        return "only batch_norm takes statistics over the axis of a vmap"
     return ""
 
 

@@ -20,7 +20,6 @@ from ..views import View, view
 
 _NORMS = ("layer_norm", "rms_norm", "rms_norm_rope")
 _LARGE_PART = 2**21  # Values. A smaller product leaves some of a GPU idle.
-EXPERIMENT: set[str] = set()
 
 
 @jax.custom_jvp
@@ -34,11 +33,7 @@ _unshared.defjvp(lambda arrays, tangents: (_unshared(*arrays), tangents))
 
 def _feeds_custom_call(search: Search, part: Node) -> bool:
     is_normalized = any(s.op in _NORMS and s.x.node is part for s in search.sites.values())
-    return (
-        "all" in EXPERIMENT
-        or is_normalized
-        or any(compat.has_custom_call(use.eqn) for use in uses_of(part))
-    )
+    return is_normalized or any(compat.has_custom_call(use.eqn) for use in uses_of(part))
 
 
 def _with_bias(product: Node) -> tuple[Node, View | None]:
@@ -55,7 +50,7 @@ def _with_bias(product: Node) -> tuple[Node, View | None]:
     return product, None
 
 
-def _why_slow(search: Search, parts: Sequence[Node]) -> str:
+def _why_slow(parts: Sequence[Node]) -> str:
     is_small = min(part.size for part in parts) < _LARGE_PART
     return "the products are small" if is_small else ""
 
@@ -106,7 +101,7 @@ def joint_projection(search: Search, product: Node) -> Site:
         operands=[x, kernel, *nodes_of(bias)],
         results=parts,
         build=build,
-        why_slow=_why_slow(search, parts),
+        why_slow=_why_slow(parts),
         is_listed=False,
     )
 
@@ -129,21 +124,23 @@ def _cut(cut: Node, array: Array, rank: int) -> Any:
 
 
 def sibling_product(search: Search, product: Node) -> Site:
+    """One of several on the same input. Behind a kernel, it need not feed a custom call."""
     (x, kernel), (result, _) = product.inputs, _with_bias(product)
     need(sum(use.op == "dot_general" for use in uses_of(view(x).node)) > 1)
-    need(result not in search.taken and _feeds_custom_call(search, result))
+    is_copied = _feeds_custom_call(search, result)
+    need(result not in search.taken and (is_copied or view(x).node in search.sites))
 
     def build(read: Reader) -> dict[Node, Array]:
         return {product: compat.bind(product.eqn, _unshared(read.values[x], read.values[kernel]))}
 
     merges = search.options.platform != "cpu"
     return Site(
-        op="products",
+        op="products" if is_copied else "sibling_product",
         anchor=product,
         x=view(x)._replace(held=x),
         operands=[x, kernel],
         results=[product],
         build=build,
-        why_slow=_why_slow(search, [product]) if merges else "XLA keeps the products apart",
+        why_slow=_why_slow([product]) if merges else "XLA keeps the products apart",
         is_listed=False,
     )

@@ -62,8 +62,12 @@ def _declare(name: str) -> Operation:
         definition=reference.forward,
         attributes=_attributes,
         why_xla_wins=lambda call, x: norm.why_xla_wins(call.options.norm, call, x),
+        merges=lambda call: norm.merges(call.options.norm, call),
     )
-    return Operation(_Forward(forward), _Backward(forward.backward(reference.backward)), _residuals)
+    backward = forward.backward(
+        reference.backward, merges=lambda call: norm.backward_merges(call.options.norm, call)
+    )
+    return Operation(_Forward(forward), _Backward(backward), _residuals)
 
 
 add_layer_norm = _declare("add_layer_norm")

@@ -10,7 +10,7 @@ from ...primitives.call import Arrays, Call, ColumnTarget, Role, Shape, Signatur
 from ...primitives.kernel import Backward, Kernel
 from ..norm import kernels as norm
 from ..norm import reference as norm_reference
-from . import reference, relu
+from . import reference, relu, split
 
 ROLES = norm.ROLES | {"shortcut": Role.FULL}
 _GIVEN_ROLES = (
@@ -54,28 +54,6 @@ def _suits_rows(call: Call, shapes: Mapping[str, Shape]) -> bool:
     return examples >= _MANY_EXAMPLES and math.prod(x[axis] for axis in call.axes) <= longest
 
 
-def _declare_measuring(name: str) -> Operation:
-    forward = Signature(
-        name=name,
-        target="jaxnorm_layer_norm_forward",
-        columns=ColumnTarget("jaxnorm_group_norm_forward"),
-        roles=ROLES,
-        definition=norm_reference.forward,
-        attributes=norm.attributes,
-        suits_rows=_suits_rows,
-    )
-    return Operation(
-        Kernel(forward),
-        _backward(forward.backward(norm_reference.backward)),
-        lambda call, operands, _: [*residuals(call, operands), "mean", "correction", "rstd"],
-        relu.differentiated,
-    )
-
-
-group_norm = _declare_measuring("group_norm")
-instance_norm = _declare_measuring("instance_norm")
-
-
 def _standardize(name: str) -> Signature:
     """Normalises with given statistics, which must be constants."""
     return Signature(
@@ -84,8 +62,36 @@ def _standardize(name: str) -> Signature:
         roles=_GIVEN_ROLES,
         definition=reference.standardize,
         attributes=norm.attributes,
-        across_shards=lambda launch, rows, call, operands: launch(call, operands),
     )
+
+
+def _declare_measuring(name: str) -> Operation:
+    given = _standardize(name)
+    given_backward = given.backward(reference.standardize_backward)
+    forward: Signature = Signature(
+        name=name,
+        target="jaxnorm_layer_norm_forward",
+        columns=ColumnTarget("jaxnorm_group_norm_forward"),
+        roles=ROLES,
+        definition=norm_reference.forward,
+        attributes=norm.attributes,
+        suits_rows=_suits_rows,
+        across_shards=lambda _, *arguments: split.forward(forward, given, *arguments),
+    )
+    backward = forward.backward(
+        norm_reference.backward,
+        across_shards=lambda _, *arguments: split.backward(given_backward, *arguments),
+    )
+    return Operation(
+        Kernel(forward),
+        _backward(backward),
+        lambda call, operands, _: [*residuals(call, operands), "mean", "correction", "rstd"],
+        relu.differentiated,
+    )
+
+
+group_norm = _declare_measuring("group_norm")
+instance_norm = _declare_measuring("instance_norm")
 
 
 def standardize_backward(name: str) -> Kernel:

@@ -7,8 +7,9 @@ import numpy as np
 from ...primitives.autodiff import Operation
 from ...primitives.call import Role, Signature
 from ...primitives.kernel import Kernel
+from .. import summaries
 from ..softmax.kernels import SAVED
-from . import reference, soft_reference
+from . import reference, soft_reference, split
 
 _ROLES = {
     "logits": Role.FULL,
@@ -36,11 +37,17 @@ _forward = Signature(
     roles=_ROLES,
     definition=reference.forward,
     attributes=_with_ignore_index,
+    merges=lambda call: [split.merge_with_label],
+    finish=split.finish,
+    across_shards=split.with_own_labels,
 )
 cross_entropy = Operation(
     Kernel(_forward),
     Kernel(_forward.backward(reference.backward, overwrites="dlogits")),
     residuals=lambda call, operands, varying: [*operands, *SAVED],
+    differentiated=lambda call, _: call.replace(
+        results=tuple(slot for slot in call.results if slot.name not in SAVED)
+    ),
 )
 
 _soft_forward = Signature(
@@ -49,6 +56,8 @@ _soft_forward = Signature(
     roles=_ROLES | {"labels": Role.FULL, "mass": Role.ROW},
     definition=soft_reference.forward,
     attributes=attributes,
+    merges=lambda call: [summaries.class_sums],
+    finish=split.finish_soft,
 )
 soft_cross_entropy = Operation(
     Kernel(_soft_forward),

@@ -7,6 +7,7 @@ import numpy as np
 from ...primitives.autodiff import Operation
 from ...primitives.call import Role, Signature
 from ...primitives.kernel import Kernel
+from .. import summaries
 from ..activation import ACTIVATION_NUMBERS
 from ..norm import kernels as norm
 from . import reference
@@ -25,9 +26,10 @@ _forward = Signature(
     roles=norm.ROLES | {"gate": Role.FULL},
     definition=reference.forward,
     attributes=_attributes,
+    merges=lambda call: [summaries.mean_square],
 )
 gated_rms_norm = Operation(
     Kernel(_forward),
-    Kernel(_forward.backward(reference.backward)),
+    Kernel(_forward.backward(reference.backward, merges=lambda call: [summaries.square_sums])),
     residuals=lambda call, operands, varying: [*operands, "rstd"],
 )

@@ -39,7 +39,7 @@ def in_chunks(call: Call, arrays: Arrays, launch: Launch, platform: str) -> list
     scale = _gradient_scale(call, flat)
     scaled = {name: flat[name] * scale for name in WEIGHTS if name in flat}
     most = call.options.chunk_size or default_chunk_size(platform)
-    found = _loop(lambda chunk: at_once(call, chunk, launch), flat | scaled, most)
+    found = _loop(lambda chunk: at_once(call, chunk, launch), flat | scaled, most, platform)
 
     def result(name: str) -> Array:
         if name == "total":
@@ -77,7 +77,7 @@ def _chunks(tokens: Any, most: int) -> tuple[Any, Any]:
     return count, min(-(-tokens // (count * _TILE)) * _TILE, most, tokens)
 
 
-def _loop(step: Callable[[Arrays], Arrays], arrays: Arrays, most: int) -> Arrays:
+def _loop(step: Callable[[Arrays], Arrays], arrays: Arrays, most: int, platform: str) -> Arrays:
     """Joins the results of `step` for each chunk: those of `SHARED` by their sum."""
     tokens = arrays["labels"].shape[0]
     count, size = _chunks(tokens, most)
@@ -112,4 +112,9 @@ def _loop(step: Callable[[Arrays], Arrays], arrays: Arrays, most: int) -> Arrays
         )
         for name, like in jax.eval_shape(lambda: step(chunk_at(0))).items()
     }
-    return lax.fori_loop(0, count, body, zeros)
+    if platform == "cpu":
+        return lax.fori_loop(0, count, body, zeros)
+    # Outside the loop, XLA drops the zeros, which cost a GPU's few chunks 1.5%. The barrier keeps
+    # it from holding two chunks' logits at once.
+    results, arrays = lax.optimization_barrier((body(jnp.int32(0), zeros), arrays))
+    return lax.fori_loop(jnp.int32(1), jnp.asarray(count, jnp.int32), body, results)

@@ -5,7 +5,7 @@ from jax import Array
 
 from ...primitives.axes import Rows, widen
 from ...primitives.call import Arrays, Role, Signature
-from ..cross_entropy import soft_reference
+from ..cross_entropy import soft_reference, split
 from ..cross_entropy.kernels import attributes
 from ..cross_entropy.reference import LossOptions
 
@@ -44,5 +44,8 @@ with_gradient = Signature(
     | {"bias": Role.PARAM},
     definition=definition,
     attributes=attributes,
+    merges=lambda call: [split.merge_with_label],
+    finish=split.finish_one_hot,
+    across_shards=split.with_own_labels,
     overwrites="dlogits",
 )

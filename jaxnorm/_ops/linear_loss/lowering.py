@@ -1,20 +1,24 @@
 """Each device loops over its own tokens. The kernel and its gradient are exchanged once."""
 
-from collections.abc import Sequence
+import itertools
+import math
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
+import jax
 from jax import Array
 from jax.interpreters import mlir
 from jax.sharding import PartitionSpec
 
 from ...primitives import compat, record
 from ...primitives.axes import Rows
-from ...primitives.call import Arrays, Call, Launch
+from ...primitives.call import Arrays, Call
 from ...primitives.compat import Context
 from ...primitives.ffi import dispatch
 from ...primitives.lowering import why_plain
-from ...primitives.sharding.partitioning import Split, partition
+from ...primitives.sharding import partitioning
+from ...primitives.sharding.partitioner import Names, Split
 from ...primitives.sharding.shard import ShardRows
 from ...primitives.sharding.specs import Placed, common_spec
 from .chunks import in_chunks
@@ -23,8 +27,16 @@ from .layout import axis_names, on_automatic_axes
 from .reference import GRADIENTS, SHARED, by_definition, kernel_call, plain
 
 
-def _by_kernel(call: Call, operands: Arrays) -> Arrays:
-    return dispatch.launch(with_gradient, call, Rows(operands["logits"].shape, (-1,)), operands)
+def _by_kernel(call: Call, operands: Arrays, classes: Rows | None = None) -> Arrays:
+    def launch(call: Call, operands: Arrays) -> Arrays:
+        return dispatch.launch(with_gradient, call, rows, operands)
+
+    rows = classes or Rows(operands["logits"].shape, call.axes)
+    return (
+        with_gradient.across_shards(launch, rows, call, operands)
+        if rows.are_split
+        else launch(call, operands)
+    )
 
 
 def lower(platform: str, ctx: Context, *values: Any, call: Call) -> Any:
@@ -47,23 +59,23 @@ def lower(platform: str, ctx: Context, *values: Any, call: Call) -> Any:
 
     if is_empty or compat.why_unreachable(ctx):
         program = on_automatic_axes(partial(plain, call) if is_empty else whole, call)
-    else:
-        ctx, program = partition(ctx, _ByTokens(call, avals, launch, platform), whole, entry)
-    return mlir.lower_fun(program)(ctx, *values)
+        return mlir.lower_fun(program)(ctx, *values)
+    return partitioning.lower(ctx, _ByTokens(call, avals, launch, platform), whole, entry, values)
 
 
 class _ByTokens:
-    def __init__(self, call: Call, avals: dict[str, Any], launch: Launch, platform: str) -> None:
+    def __init__(
+        self, call: Call, avals: dict[str, Any], launch: Callable[..., Arrays], platform: str
+    ) -> None:
         self._call, self._launch, self._platform = call, launch, platform
         self._tokens = avals["labels"].shape
         names = partial(axis_names, call.options, len(self._tokens))
         self._ins = [names(name) for name in call.operands]
         self._outs = [names(slot.name) for slot in call.results]
-        self.label = f"{with_gradient.name} {launch.__name__} {call}"
+        self.label = f"{with_gradient.name} {platform} {call}"
 
-    def rule(self) -> str:
-        ins, outs = (", ".join(map(" ".join, side)) for side in (self._ins, self._outs))
-        return f"{ins} -> {outs}"
+    def factors(self) -> tuple[list[Names], list[Names]]:
+        return self._ins, self._outs
 
     def split(self, mesh: Any, given: Sequence[Placed], wanted: Sequence[Placed]) -> Split:
         tokens, rank = self._tokens, len(self._tokens)
@@ -73,22 +85,34 @@ class _ByTokens:
             if name not in SHARED
         )
         spec = common_spec([Placed(tokens, PartitionSpec(*a.spec.partitions[:rank])) for a in own])
+        classes = self._classes(mesh, given[1], spec)
         entries = dict(zip(self._ins[0], spec, strict=False))
+        entries["class"] = classes.mesh_axes(classes.axes) or None
         ins, outs = (
             [PartitionSpec(*map(entries.get, axes)) for axes in side]
             for side in (self._ins, self._outs)
         )
-        summed = tuple(range(self._call.options.mapped, rank))
-        return Split(
-            partial(self._on_shard, ShardRows(tokens, summed, spec, mesh.shape)), ins, outs
+        own_tokens = ShardRows(
+            tokens, tuple(range(self._call.options.mapped, rank)), spec, mesh.shape
         )
+        return Split(partial(self._on_shard, own_tokens, classes), ins, outs)
 
-    def _on_shard(self, tokens: ShardRows, *operands: Array) -> list[Array]:
+    def _classes(self, mesh: Any, kernel: Placed, of_tokens: PartitionSpec) -> ShardRows:
+        """They stay split, evenly, along the mesh axes that split no tokens."""
+        axis, taken = self._ins[1].index("class"), jax.tree.leaves([*of_tokens])
+        names = tuple(itertools.takewhile(lambda name: name not in taken, kernel.splits()[axis]))
+        is_even = kernel.shape[axis] % math.prod(mesh.shape[name] for name in names) == 0
+        spec = PartitionSpec(None, names if is_even else None)
+        return ShardRows((1, kernel.shape[axis]), (-1,), spec, mesh.shape)
+
+    def _on_shard(self, tokens: ShardRows, classes: ShardRows, *operands: Array) -> list[Array]:
         arrays = dict(zip(self._call.operands, operands, strict=True))
         for name in arrays.keys() & WEIGHTS:
             arrays[name] = tokens.fill_padding(arrays[name], tokens.axes)
-        results = in_chunks(self._call, arrays, self._launch, self._platform)
+        launch = partial(self._launch, classes=classes)
+        results = in_chunks(self._call, arrays, launch, self._platform)
+        over = {"dx": classes} | dict.fromkeys(("total", *SHARED), tokens)
         return [
-            tokens.sum_over_shards(result) if slot.name in ("total", *SHARED) else result
+            over[slot.name].sum_over_shards(result) if slot.name in over else result
             for slot, result in zip(self._call.results, results, strict=True)
         ]

@@ -60,8 +60,8 @@ def kernel_call(call: Call, operands: Any) -> Call:
     return call.replace(operands=names, results=tuple(slots), axes=(-1,), options=options.loss)
 
 
-def by_definition(call: Call, operands: Arrays) -> Arrays:
-    return with_gradient.evaluate(call, Rows(operands["logits"].shape, call.axes), operands)
+def by_definition(call: Call, operands: Arrays, classes: Rows | None = None) -> Arrays:
+    return with_gradient.evaluate(call, classes or call.rows(operands["logits"].shape), operands)
 
 
 def at_once(call: Call, arrays: Arrays, launch: Callable[[Call, Arrays], Arrays]) -> Arrays:

@@ -11,30 +11,25 @@ from jax import Array
 
 from ...primitives.autodiff import Tangent
 from ...primitives.axes import Rows, arithmetic_type
-from ...primitives.call import Arrays, Call, ColumnTarget, Launch, Shape, Signature, Slot
+from ...primitives.call import Arrays, Call, ColumnTarget, Shape, Signature, Slot
 from ...primitives.kernel import Kernel
-from ...primitives.sharding.shard import ShardRows
 from ..channel_norm.kernels import standardize_backward
+from ..channel_norm.split import pooled
 from ..magnitudes import huge_and_shrink
 from ..norm import kernels as norm
 from . import reference
 from .reference import STATISTICS, deviation, pool
 
-
-def _pooled_over_shards(launch: Launch, rows: ShardRows, call: Call, operands: Arrays) -> Arrays:
-    slots = tuple(call.results[0]._replace(name=name) for name in STATISTICS)
-    parts = launch(call.replace(results=slots), operands)
-    return pool(parts, call.options.epsilon, rows.sum_over_shards, rows.shards_in_row())
-
-
-_kernel = Kernel(
+_kernel: Kernel = Kernel(
     Signature(
         name="moments",
         columns=ColumnTarget("jaxnorm_group_norm_forward"),
         roles=norm.ROLES,
         definition=reference.moments,
         attributes=norm.attributes,
-        across_shards=_pooled_over_shards,
+        across_shards=lambda _, rows, call, operands: pooled(
+            _kernel.signature, rows, call, operands["x"]
+        ),
     )
 )
 _tangent = Tangent(standardize_backward("moments"))

@@ -8,8 +8,9 @@ import jax
 import numpy as np
 
 from ...primitives.autodiff import Operation
-from ...primitives.call import Arrays, Call, ColumnTarget, Role, Signature
+from ...primitives.call import Arrays, Call, ColumnTarget, Merge, Role, Signature
 from ...primitives.kernel import Kernel
+from .. import summaries
 from ..activation import ACTIVATION_NUMBERS
 from . import reference
 from .quantization import ROUNDING_NUMBERS
@@ -68,6 +69,20 @@ def why_xla_wins(options: reference.NormOptions, call: Call, x: Any) -> str:
     return f"XLA is faster on up to {_DECODE_ROWS} rows" if decodes else ""
 
 
+def merges(options: reference.NormOptions, call: Call) -> list[Merge]:
+    first = summaries.moments if options.centered else summaries.mean_square
+    finds_scale = options.quantize and "given_scale" not in call.operands
+    scales = not {"quantized", "row_scale"}.isdisjoint(slot.name for slot in call.results)
+    return [first, summaries.magnitude] if finds_scale and scales else [first]
+
+
+def backward_merges(options: reference.NormOptions, call: Call) -> list[Merge]:
+    """The gradients of the norm's own parameters need no sum over a row."""
+    if all(slot.name in ("dscale", "dbias") for slot in call.results):
+        return []
+    return [summaries.sums(2) if options.centered else summaries.square_sums]
+
+
 def _residuals(call: Call, operands: Arrays, varying: Collection[str]) -> list[str]:
     return ["x", *residuals_besides_input(call.options, operands)]
 
@@ -85,8 +100,12 @@ def _declare(name: str) -> Operation:
         definition=reference.forward,
         attributes=attributes,
         why_xla_wins=lambda call, x: why_xla_wins(call.options, call, x),
+        merges=lambda call: merges(call.options, call),
     )
-    return Operation(Kernel(forward), Kernel(forward.backward(reference.backward)), _residuals)
+    backward = forward.backward(
+        reference.backward, merges=lambda call: backward_merges(call.options, call)
+    )
+    return Operation(Kernel(forward), Kernel(backward), _residuals)
 
 
 layer_norm = _declare("layer_norm")

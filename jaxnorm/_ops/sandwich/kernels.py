@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from ...primitives.autodiff import Operation
 from ...primitives.call import Arrays, Call, Role, Signature
 from ...primitives.kernel import Kernel
+from .. import summaries
 from ..norm.kernels import rms_attributes
 from . import reference
 
@@ -39,5 +40,7 @@ _forward = Signature(
     roles=_ROLES,
     definition=reference.forward,
     attributes=_attributes,
+    merges=lambda call: [summaries.mean_square] * 2,
 )
-sandwich = Operation(Kernel(_forward), _Backward(_forward.backward(reference.backward)), _residuals)
+_backward = _forward.backward(reference.backward, merges=lambda call: [summaries.square_sums] * 2)
+sandwich = Operation(Kernel(_forward), _Backward(_backward), _residuals)

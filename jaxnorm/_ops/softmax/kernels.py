@@ -5,11 +5,14 @@ from collections.abc import Collection
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from ...primitives.autodiff import Operation
-from ...primitives.call import Arrays, Call, ColumnTarget, Role, Signature
+from ...primitives.axes import Rows
+from ...primitives.call import Arrays, Call, ColumnTarget, Launch, Role, Signature
 from ...primitives.kernel import Kernel
+from .. import summaries
 from . import reference
 
 SAVED = dict.fromkeys(("maximum", "log_sum"), Role.ROW)
@@ -49,6 +52,13 @@ def _is_bare(call: Call) -> bool:
     return not call.options.soft_cap and all(_ROLES.get(name) is not Role.PARAM for name in names)
 
 
+def _with_own_keys(launch: Launch, rows: Rows, call: Call, operands: Arrays) -> Arrays:
+    """Counts a causal mask's keys from this device's first."""
+    if "last_key" not in operands:
+        return launch(call, operands)
+    return launch(call, operands | {"last_key": operands["last_key"] - jnp.int32(rows.start(-1))})
+
+
 def _declare(name: str) -> Operation:
     forward = Signature(
         name=name,
@@ -57,8 +67,11 @@ def _declare(name: str) -> Operation:
         roles=_ROLES,
         definition=reference.forward,
         attributes=_attributes,
+        merges=lambda call: [summaries.exp_sum],
+        across_shards=_with_own_keys,
     )
-    return Operation(Kernel(forward), Kernel(forward.backward(reference.backward)), _residuals)
+    backward = forward.backward(reference.backward, merges=lambda call: [summaries.sums(1)])
+    return Operation(Kernel(forward), Kernel(backward), _residuals)
 
 
 softmax = _declare("softmax")

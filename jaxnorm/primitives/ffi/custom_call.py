@@ -9,7 +9,7 @@ from jax import Array, ShapeDtypeStruct
 # The version in which each later operand, result or attribute first appeared. A call leaves out
 # what it does not use, and names the lowest version that has the rest. So its export still runs on
 # older libraries where it can, and elsewhere finds no target instead of being misread.
-FIRST_VERSION: dict[str, int] = {}
+FIRST_VERSION = dict.fromkeys(("whole_width", "summary", "merged0", "merged1"), 2)
 
 
 def custom_call(

@@ -46,12 +46,15 @@ def why_unfit(signature: Signature, call: Call, shapes: Mapping[str, Shape]) -> 
 def launch(signature: Signature, call: Call, whole: Rows, operands: Arrays) -> Arrays:
     """The call's results, from its kernel. `call.operands` gives the operands' order."""
     shapes = {name: array.shape for name, array in operands.items()}
+    merges = whole.are_split and signature.merges  # Only the row engines can stop for those.
     if _takes_rows(signature, call, shapes):
         return rows.launch(signature, call, whole, operands)
-    if runs := columns.plan_layout(signature, call, shapes):
+    if not merges and (runs := columns.plan_layout(signature, call, shapes)):
         return columns.launch(signature, call, runs, operands)
     call, order = _with_axes_last(call, len(whole.shape))
     moved = {name: jnp.transpose(array, order) for name, array in operands.items()}
-    results = launch(signature, call, Rows(moved[call.operands[0]].shape, call.axes), moved)
+    results = launch(
+        signature, call, Rows(moved[call.operands[0]].shape, call.axes, whole.across), moved
+    )
     back = [order.index(axis) for axis in range(len(order))]
     return {name: jnp.transpose(result, back) for name, result in results.items()}

@@ -5,6 +5,7 @@ few axes and no parameter is expanded over rows. common/ffi/row_call.h is the ot
 """
 
 import dataclasses
+import functools
 import itertools
 import math
 from collections.abc import Hashable, Mapping, Sequence
@@ -17,7 +18,7 @@ from jax import Array, lax
 from ..axes import Rows, arithmetic_type
 from ..call import Arrays, Call, Role, Shape, Signature, Slot
 from ..uint64 import Wide, strides_of
-from . import workspace
+from . import split_rows, workspace
 from .custom_call import custom_call
 
 _MAX_GROUP_AXES = 6  # As in common/row_layout.h.
@@ -133,13 +134,14 @@ def launch(signature: Signature, call: Call, rows: Rows, operands: Arrays) -> Ar
     size = workspace.for_rows(
         layout.collapse(shape), walk_axis=layout.walk_axis, sums=len(sums), input_bytes=sum(inputs)
     )
-    results = custom_call(
-        signature.target,
-        given,
-        dict(zip((slot.name for slot in written), types, strict=True)),
-        workspace=jax.ShapeDtypeStruct((size,), real),
-        attributes={"walk_axis": np.int64(layout.walk_axis), **signature.attributes(call.options)},
-        overwrites=signature.overwrites,
+    wanted = dict(zip((slot.name for slot in written), types, strict=True))
+    run = functools.partial(
+        custom_call, signature.target, workspace=jax.ShapeDtypeStruct((size,), real)
     )
+    attributes = {"walk_axis": np.int64(layout.walk_axis), **signature.attributes(call.options)}
+    if rows.are_split and signature.merges:
+        results = split_rows.launch(run, signature, call, rows, given, wanted, attributes)
+    else:
+        results = run(given, wanted, attributes=attributes, overwrites=signature.overwrites)
     pairs = zip(written, results, strict=True)
     return signature.fit(call, {s.name: result.reshape(s.shape_in(shape)) for s, result in pairs})

@@ -7,7 +7,7 @@ from typing import Any
 from .. import record
 from ..call import Call, Shape, Signature
 from ..compat import Context
-from .partitioning import Split
+from .partitioner import Names, Split
 from .shard import ShardRows, run_on_shard
 from .specs import Placed, cheapest_spec, shared_axes, spec_for, unsplit
 
@@ -19,25 +19,25 @@ class ByRows:
         self._outs = [aval.shape for aval in ctx.avals_out]
         self.label = f"{signature.name} {signature.overwrites} {call}"
 
-    def rule(self) -> str:
+    def factors(self) -> tuple[list[Names], list[Names]]:
         shape, axes = self._ins[0], self._call.axes
 
-        def factors(own: Shape, name: str, is_operand: bool) -> str:
+        def factors(own: Shape, name: str, is_operand: bool) -> Names:
             shared = [axis for axis in shared_axes(own, shape) if own[axis] != 1]
             # A sharded scale or bias is gathered. Its sharding must not spread to x's rows.
             if is_operand and own != shape and len(shared) == 1 and shared[0] - len(shape) in axes:
                 shared = []
-            return " ".join(f"shared{i}" if i in shared else f"{name}_{i}" for i in range(len(own)))
+            return [f"shared{i}" if i in shared else f"{name}_{i}" for i in range(len(own))]
 
         ins = (factors(own, f"in{k}", True) for k, own in enumerate(self._ins))
         outs = (factors(own, f"out{k}", False) for k, own in enumerate(self._outs))
-        return f"{', '.join(ins)} -> {', '.join(outs)}"
+        return [*ins], [*outs]
 
     def split(self, mesh: Any, given: Sequence[Placed], wanted: Sequence[Placed]) -> Split:
         signature, call, shape = self._signature, self._call, self._ins[0]
         spec = cheapest_spec(given, wanted, call.axes) if wanted else given[0].spec
         spec = unsplit(spec, shape, signature.whole_axes)
-        rows = ShardRows(shape, call.axes, spec, mesh.shape)
+        rows = ShardRows(shape, call.axes, spec, mesh.shape, call.across)
         if reason := rows.why_plain(signature):
             self._entry.update("xla", reason)
         return Split(

@@ -3,23 +3,21 @@
 import math
 import uuid
 from collections.abc import Callable, Sequence
-from functools import partial
-from typing import Any, NamedTuple, Protocol
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.experimental.custom_partitioning import custom_partitioning
-from jax.experimental.xla_metadata import set_xla_metadata
+from jax.interpreters import mlir
 from jax.sharding import NamedSharding, PartitionSpec
 
 from .. import compat, record
 from ..call import Arrays, Program, Slot
 from ..compat import Context, Placement
-from .exchange import with_exchanges
+from . import automatic
+from .partitioner import Partitioner
 from .specs import Placed, common_spec, spec_for, splits_of, unsplit
-from .tilings import name_tilings
 
 
 def result_type(first: Any, slot: Slot) -> Any:
@@ -98,48 +96,33 @@ def with_automatic_axes(
     return automatic
 
 
-class Split(NamedTuple):
-    """What each device runs, and the specs that its operands and results have."""
-
-    program: Program
-    ins: Sequence[PartitionSpec]
-    outs: Sequence[PartitionSpec]
-
-
-class Partitioner(Protocol):
-    """How one call is spread over a mesh."""
-
-    label: str  # All that its program depends on, besides the types.
-
-    def rule(self) -> str:
-        """For Shardy, in einsum notation: axes with one name are sharded together."""
-
-    def split(self, mesh: Any, given: Sequence[Placed], wanted: Sequence[Placed]) -> Split:
-        """`wanted` is empty where the operands' types decide."""
-
-
-def partition(
-    ctx: Context, partitioner: Partitioner, whole: Program, entry: record.Entry
-) -> tuple[Context, Program]:
-    """What runs a call on each device's data. `whole` runs it on whole arrays."""
+def lower(
+    ctx: Context, partitioner: Partitioner, whole: Program, entry: record.Entry, values: Any
+) -> Any:
+    """Lowers what runs a call on each device's data. `whole` runs it on whole arrays."""
     placement = compat.placement(ctx)
-    if placement is Placement.LOCAL:
-        return ctx, whole
-    if placement is Placement.EXPLICIT:
-        return ctx, _by_shard_map(ctx, partitioner)
+    if placement is not Placement.AUTO:
+        program = whole if placement is Placement.LOCAL else _by_shard_map(ctx, partitioner)
+        return mlir.lower_fun(program)(ctx, *values)
     entry.is_provisional = True
-    label = partitioner.label  # Or the persistent cache could serve another call's program.
+    label = f"{partitioner.label} {entry.implementation}"
     if record.is_listening():  # A cached program would not be partitioned, nor its entry updated.
         label += f" {uuid.uuid4()}"
-    partitioned = _by_custom_partitioning(ctx, partitioner, whole)
-    return compat.with_stand_in_devices(ctx), set_xla_metadata(jaxnorm=label)(partitioned)
+    return automatic.lower(ctx, partitioner, label, values)
 
 
 def _by_shard_map(ctx: Context, partitioner: Partitioner) -> Program:
     mesh, results = ctx.avals_in[0].sharding.mesh, ctx.avals_out
     given = [Placed(aval.shape, aval.sharding.spec) for aval in ctx.avals_in]
     program, ins, outs = partitioner.split(mesh, given, ())
-    mapped = jax.shard_map(program, mesh=mesh, in_specs=(*ins,), out_specs=outs, check_vma=False)
+    mapped = jax.shard_map(
+        program,
+        mesh=mesh,
+        in_specs=(*ins,),
+        out_specs=outs,
+        axis_names={*mesh.explicit_axes, *mesh.auto_axes},
+        check_vma=False,
+    )
 
     def placed(arrays: Sequence[Array], specs: Sequence[PartitionSpec]) -> list[Array]:
         return jax.reshard([*arrays], [NamedSharding(mesh, spec) for spec in specs])
@@ -147,22 +130,3 @@ def _by_shard_map(ctx: Context, partitioner: Partitioner) -> Program:
     return lambda *operands: placed(
         mapped(*placed(operands, ins)), [aval.sharding.spec for aval in results]
     )
-
-
-def _by_custom_partitioning(ctx: Context, partitioner: Partitioner, whole: Program) -> Program:
-    count, x64 = compat.device_count(ctx), jax.enable_x64.value
-
-    def split(_: Any, operands: Any, results: Any) -> Any:
-        arrays = [*operands, *results]
-        mesh, specs = name_tilings([compat.tiling_of(a.sharding, a.ndim, count) for a in arrays])
-        placed = [Placed(a.shape, spec) for a, spec in zip(arrays, specs, strict=True)]
-        given, wanted = placed[: len(operands)], placed[len(operands) :]
-        chosen = partitioner.split(mesh, given, wanted)
-        program, ins, outs = with_exchanges(*chosen, given, wanted, mesh.shape)
-        # XLA may trace it on a thread of its own, which lacks the caller's `enable_x64`.
-        program = jax.enable_x64(x64)(program)
-        return mesh, program, *jax.tree.map(partial(NamedSharding, mesh), (outs, ins))
-
-    partitioned = custom_partitioning(lambda *operands: whole(*operands))
-    partitioned.def_partition(split, decode_shardings=False, sharding_rule=partitioner.rule())
-    return partitioned

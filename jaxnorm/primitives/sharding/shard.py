@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.sharding import PartitionSpec
 
-from ..axes import Rows
+from ..axes import NamedAxes, Rows
 from ..call import Arrays, Call, Role, Shape, Signature
 from ..ffi.dispatch import launch
 from .specs import shared_axes, splits_of
@@ -21,24 +21,29 @@ class ShardRows(Rows):
     """
 
     def __init__(
-        self, shape: Shape, axes: tuple[int, ...], spec: PartitionSpec, mesh: Mapping[Any, int]
+        self,
+        shape: Shape,
+        axes: tuple[int, ...],
+        spec: PartitionSpec,
+        mesh: Mapping[Any, int],
+        manual: NamedAxes = (),
     ) -> None:
-        super().__init__(shape, axes)
-        self._mesh = mesh
+        self._mesh, self._manual = mesh, manual
         self._names = [
             tuple(name for name in names if mesh[name] > 1) for names in splits_of(spec, shape)
         ]
-        self.are_split = bool(self.mesh_axes(axes))
+        super().__init__(
+            shape, axes, manual + tuple((name, mesh[name]) for name in self.mesh_axes(axes))
+        )
+
+    def _factors(self) -> list[Any]:
+        return [*(self.shape[axis] for axis in self.axes), *(size for _, size in self._manual)]
 
     def mesh_axes(self, axes: Iterable[int]) -> tuple[Any, ...]:
         return tuple(name for axis in axes for name in self._names[axis])
 
     def why_plain(self, signature: Signature) -> str:
         """Why a shard takes the definition; empty if it takes the kernel."""
-        if not self.are_split:
-            return ""
-        if not signature.across_shards:
-            return "the normalised axis is sharded"
         uneven = any(self.shape[axis] % self.shards(axis) for axis in self.axes)
         counts_padding = uneven and (not signature.columns or signature.columns.measures)
         return "the normalised axis is sharded unevenly" if counts_padding else ""
@@ -59,20 +64,11 @@ class ShardRows(Rows):
                 array = jnp.where(inside, array, jnp.asarray(filler, array.dtype))
         return array
 
-    def shards_in_row(self) -> int:
-        return math.prod(map(self.shards, self.axes))
-
-    def sum_over_shards(self, array: Array) -> Array:
-        return lax.psum(array, self.mesh_axes(self.axes))
-
-    def max_over_shards(self, array: Array) -> Array:
-        return lax.pmax(array, self.mesh_axes(self.axes))
-
     def sum(self, array: Array) -> Array:
-        return self.sum_over_shards(super().sum(self.fill_padding(array, self.axes)))
+        return super().sum(self.fill_padding(array, self.axes))
 
     def max(self, array: Array) -> Array:
-        return self.max_over_shards(super().max(self.fill_padding(array, self.axes, -math.inf)))
+        return super().max(self.fill_padding(array, self.axes, -math.inf))
 
 
 def run_on_shard(
@@ -95,7 +91,7 @@ def run_on_shard(
 
     if rows.why_plain(signature):
         results = signature.evaluate(local, rows, operands)
-    elif rows.are_split and signature.across_shards:
+    elif rows.are_split:
         results = signature.across_shards(on_own_part, rows, local, operands)
     else:
         results = on_own_part(local, operands)

@@ -1,0 +1,61 @@
+"""Group and instance norm of groups that are split among devices, as batch norm does it.
+
+Each direction takes one kernel for this device's sums, and another with given statistics.
+"""
+
+from typing import Any
+
+import jax.numpy as jnp
+
+from ...primitives.axes import Rows, arithmetic_type, widen
+from ...primitives.call import Arrays, Call, Signature, Slot, size_one_axes
+from ...primitives.ffi import dispatch
+from ..moments.reference import STATISTICS, pool
+
+_SAVED = ("mean", "correction", "rstd")
+_PARAMETERS = ("dscale", "dbias")
+
+
+def _launch(signature: Signature, call: Call, slots: Any, operands: Arrays) -> Arrays:
+    call = call.replace(operands=(*operands,), results=(*slots,))
+    rows = Rows(operands["x"].shape, call.axes)
+    return dispatch.launch(signature, call, rows, operands) if call.results else {}
+
+
+def pooled(measuring: Signature, rows: Rows, call: Call, x: Any) -> Arrays:
+    """The `STATISTICS` of whole groups."""
+    slots = (Slot(name, arithmetic_type(x.dtype), call.axes) for name in STATISTICS)
+    plain = call.replace(options=call.options._replace(activation=None))
+    parts = _launch(measuring, plain, slots, {"x": x})
+    return pool(parts, call.options.epsilon, rows.sum_over_shards, rows.shards_in_row())
+
+
+def forward(
+    measuring: Signature, given: Signature, rows: Rows, call: Call, operands: Arrays
+) -> Arrays:
+    stats = pooled(measuring, rows, call, operands["x"])
+    slots = (slot for slot in call.results if slot.name == "y")
+    found = stats | _launch(given, call, slots, operands | {name: stats[name] for name in _SAVED})
+    return {slot.name: found[slot.name] for slot in call.results}
+
+
+def backward(given: Signature, rows: Rows, call: Call, operands: Arrays) -> Arrays:
+    arrays = {name: array for name, array in operands.items() if name not in ("dmean", "dvar")}
+    rstd, scale = operands["rstd"], operands.get("scale")
+    alike = [size_one_axes(operands[name].shape) for name in ("scale", "bias") if name in operands]
+    alike += [slot.reduced_axes for slot in call.results if slot.name in _PARAMETERS]
+    plane = tuple(sorted(set(call.axes).intersection(*alike)))
+    sums = _launch(given, call, (Slot(name, rstd.dtype, plane) for name in _PARAMETERS), arrays)
+
+    factor = 1 if scale is None else call.options.scale_offset + widen(scale)
+    size, stretch, shift = rows.size(rstd.dtype), *(-factor * sums[name] for name in _PARAMETERS)
+    stretch, shift = (
+        rows.sum_over_shards(jnp.stack([stretch, shift]).sum(call.axes, keepdims=True)) / size
+    )
+    if "dmean" in operands:
+        shift += operands["dmean"] / size / rstd
+    if "dvar" in operands:
+        stretch += 2 * operands["dvar"] / size / rstd / rstd
+    slots = (slot for slot in call.results if slot.name not in _PARAMETERS)
+    found = _launch(given, call, slots, arrays | {"dshift": shift, "dstretch": stretch})
+    return given.fit(call, sums | found)
