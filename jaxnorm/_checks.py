@@ -5,6 +5,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -68,6 +69,17 @@ def _dropout(x: np.ndarray, *residual: np.ndarray) -> Formula:
 
 def _labels(x: Any) -> np.ndarray:
     return np.arange(len(x), dtype=np.int32) * 7919 % x.shape[-1]
+
+
+def _hot(x: Any) -> Any:
+    return jax.nn.one_hot(_labels(x), x.shape[-1], dtype=x.dtype)
+
+
+def _linear_loss(x: Any, **keywords: Any) -> Any:
+    """The logits are x itself, so no product's error counts."""
+    identity = jnp.eye(x.shape[-1], dtype=x.dtype)
+    with jax.default_matmul_precision("highest"):
+        return jaxnorm.linear_cross_entropy(x, identity, _labels(x), reduction="none", **keywords)
 
 
 def _where(x: Any) -> np.ndarray:
@@ -213,6 +225,20 @@ CHECKS = [
         lambda x, **k: jaxnorm.cross_entropy(x, _labels(x), **k),
         lambda x: textbook.cross_entropy(x, _labels(x)),
         ROWS,
+    ),
+    Check(
+        "cross_entropy",
+        "x",
+        lambda x, **k: jaxnorm.cross_entropy(x, _hot(x), **k),
+        lambda x: textbook.cross_entropy(x, _labels(x)),
+        FEW_ROWS,
+    ),
+    Check(
+        "linear_cross_entropy",
+        "x",
+        _linear_loss,
+        lambda x: textbook.cross_entropy(x, _labels(x)),
+        Shapes([(37, 1003)], [(203, 33), (11, 768), (5, 4099)]),
     ),
     Check(
         "group_norm",

@@ -3,11 +3,14 @@
 import dataclasses
 import platform
 from functools import partial
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 from driver import driven
+from halved_rows import halving_rows
 from harness import BF16, DTYPES, F16, F32, F64, Backend, each, normal
 from oracle_channels import Images, check_channels
 from oracle_dropout import Fused, check_fused
@@ -19,6 +22,7 @@ from oracle_quantize import check_quantized
 from oracle_softmax import Attention, Prediction, check_losses, check_softmax
 
 import jaxnorm
+from jaxnorm.primitives.ffi import split_rows
 
 # The choices of cuda/tuning/overrides.h.
 CARDS = [
@@ -232,6 +236,80 @@ def test_cross_entropy_with_gradient(under, dtype):
         Head.draw((5, 20000), dtype, soft_cap=5.0, **options),
         *(Head.draw((5, width), dtype, bias=True, **options) for width in (264, 20000, 20001)),
     )
+
+
+@pytest.fixture
+def halved(under):
+    """`under`, for rows that are split in two. It proves that they were."""
+
+    def run(check, *problems):
+        with halving_rows(), mock.patch.object(split_rows, "launch", wraps=split_rows.launch) as spy:
+            under(ROW_PLANS, check, *problems)
+        assert spy.called
+
+    return run
+
+
+HALVED_ROWS = [(rows, 2 * width) for rows, width in ROWS + SHORT_ROWS[:1] + TINY_ROWS[1:2]]
+FEW_HALVED_ROWS = HALVED_ROWS[1:8:2] + HALVED_ROWS[:1]
+split_types = each("dtype", [BF16, F32, F64])
+
+
+@each("name", ["layer_norm", "rms_norm"])
+@split_types
+def test_split_norms(halved, name, dtype):
+    bias = () if name == "layer_norm" else None
+    usual = Problem.draw((9, 1024), dtype, bias=bias)
+    halved(
+        check_norms,
+        name,
+        *(Problem.draw(shape, dtype, bias=bias) for shape in HALVED_ROWS),
+        usual.with_x(normal((9, 1024), dtype, mean=30 if dtype == BF16 else 1e4)),
+        usual.with_x(np.sort(usual.x)),  # The halves' means differ.
+        usual.with_x(normal((9, 1024), dtype, std=1e25)),
+    )
+
+
+@split_types
+def test_split_fusions(halved, dtype):
+    everything = dict.fromkeys(["x_bias", "gate", "scale", "bias"], ())
+    draw = partial(Fused.draw, dtype=dtype, shapes=everything)
+    halved(check_fused, *(draw("add_layer_norm", shape) for shape in FEW_HALVED_ROWS))
+    halved(check_fused, draw("add_rms_norm", (11, 1536), shapes={"scale": ()}, rate=0, key=None))
+
+
+@pytest.mark.parametrize("draw", [gated_norms, sandwiches])
+@split_types
+def test_split_neighbors(halved, draw, dtype):
+    halved(check_neighbors, *(p for shape in FEW_HALVED_ROWS for p in draw(shape, dtype)))
+
+
+def test_split_quantised_results(halved):
+    problems = (Problem.draw(shape, BF16, bias=()) for shape in FEW_HALVED_ROWS)
+    halved(check_quantized, "layer_norm", jaxnorm.Quantize(jnp.dtype("int8")), *problems)
+
+
+@each("name", ["softmax", "log_softmax"])
+@split_types
+def test_split_softmax(halved, name, dtype):
+    halved(
+        check_softmax,
+        name,
+        *(Attention.draw(shape, dtype) for shape in HALVED_ROWS),
+        Attention.draw((2, 3, 40, 40), dtype, where=(2, 1, 1, 40), causal=True, scale=0.5),
+        Attention.draw((5, 264), dtype, bias=(1, 264), traced=0.7, soft_cap=4.0),
+    )
+
+
+@split_types
+def test_split_losses(halved, dtype):
+    options = {"label_smoothing": 0.1, "soft_cap": 5.0}
+    plain = (Prediction.draw(shape, dtype) for shape in HALVED_ROWS)
+    halved(check_losses, *plain, Prediction.draw((9, 1000), dtype, ignore_index=0, **options))
+    plain = (soft_prediction(shape, dtype) for shape in FEW_HALVED_ROWS)
+    halved(check_soft_losses, *plain, soft_prediction((9, 1000), dtype, **options))
+    plain = (Head.draw(shape, dtype) for shape in FEW_HALVED_ROWS)
+    halved(check_heads, *plain, Head.draw((5, 20000), dtype, weights=True, z_loss=0.01, **options))
 
 
 @every_type

@@ -65,6 +65,12 @@ def test_gpt2_reads_writes_and_learns():
     assert example.calls() == both_ways(add_layer_norm=13, softmax=6, cross_entropy=1)
 
 
+def test_fine_tuning_without_the_logits_saves_memory():
+    example = Example("fine_tune", "nnx", "distilbert/distilgpt2")
+    assert example.agreed("loss at step 2") < example.agreed("loss at step 1") < 5
+    assert example._numbers("saved", r"(\S+) MiB")[0] > 0
+
+
 def test_bert_embeds_padded_sentences_and_trains_with_dropout():
     example = Example("bert_haiku", "haiku", "sentence-transformers/all-MiniLM-L6-v2")
     assert example.agreed("similarity of the two cats") > 0.6

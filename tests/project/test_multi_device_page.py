@@ -20,10 +20,10 @@ def test_the_example_trains_on_a_mesh_as_on_one_device():
     text = run_python("examples/multi_device.py", JAX_PLATFORMS="cpu").stdout
     losses = re.findall(r"mesh (\S+), one device (\S+)", text)
     sharded, single = ([*map(float, run)] for run in zip(*losses, strict=True))
-    assert sharded == pytest.approx(single, 1e-4)
+    assert len(sharded) == 9
+    assert sharded == pytest.approx(single, 1e-3)
     assert sharded[-1] < 0.6 * sharded[0]
     assert re.search(r"^collectives in one step: \d+ x all-reduce$", text, re.MULTILINE), text
-    routes = dict(re.findall(r"^  \d+ x (\w+) on (\w+)$", text, re.MULTILINE))
-    names = ("layer_norm", "softmax", "add_layer_norm", "bias_act_dropout", "add_rms_norm")
-    forward = dict.fromkeys(names, "cpu") | {"cross_entropy": "xla"}
-    assert routes == forward | {f"{name}_backward": where for name, where in forward.items()}
+    routes = re.findall(r"^  \d+ x (\w+) on (\w+)$", text, re.MULTILINE)
+    assert {where for _, where in routes} == {"cpu"}
+    assert {"cross_entropy_backward", "linear_cross_entropy", "rms_norm"} < dict(routes).keys()

@@ -7,10 +7,12 @@ import jax
 import numpy as np
 import pytest
 from cases import gradient_penalty, tangents, with_pullback
-from harness import assert_trees_close, each
+from harness import assert_trees_close, each, normal
 from head_case import ARGUMENTS, LABELS, ours, textbook
 from jax.sharding import PartitionSpec as P
 from meshes import AUTO, EXPLICIT, Program, both_kinds, make_mesh, put
+
+import jaxnorm
 
 pytestmark = [pytest.mark.usefixtures("x64")]
 both_paths = each("reduction", ["mean", "none"])
@@ -63,6 +65,25 @@ def test_the_kernel_and_its_gradient_are_exchanged_once(kind, implementation, la
 
 
 @both_kinds
+@each("tokens, of_tokens", [(1024, "a"), (8, "b")])
+def test_a_kernel_split_by_class_stays_where_it_is(cpu, kind, tokens, of_tokens):
+    def step(loss):
+        return with_pullback(lambda x, kernel: loss(x, kernel, np.arange(tokens) * 7 % 512))
+
+    def stored(x, kernel, labels):
+        return jaxnorm.cross_entropy(x @ kernel, labels, implementation="xla").mean()
+
+    x, kernel, mesh = normal((tokens, 16)), normal((16, 512), seed=1), make_mesh(kind)
+    with jax.set_mesh(mesh):
+        args = put(x, mesh, of_tokens), put(kernel, mesh, None, "b")
+        program = Program(step(jaxnorm.linear_cross_entropy), *args)
+        got = cpu.watch(program.run)
+    assert_trees_close(got, step(stored)(x, kernel), 1e-5)
+    assert program.bytes["all-gather"] <= 4 * tokens * (16 + 4) * (of_tokens == "b")
+    assert program.bytes.total() <= 3 * x.nbytes + kernel.nbytes // 4 * (of_tokens == "a")
+
+
+@both_kinds
 @both_paths
 @each("transform", [tangents, gradient_penalty])
 def test_other_derivatives(kind, reduction, transform):
@@ -85,10 +106,11 @@ def test_uneven_shards(cpu, reduction):
 
 
 @both_paths
-def test_a_mesh_with_both_kinds_of_axes(reduction):
+def test_a_mesh_with_both_kinds_of_axes(cpu, reduction):
     mesh = make_mesh(AUTO, EXPLICIT)
     with jax.set_mesh(mesh):
-        got = Program(with_pullback(partial(ours, reduction)), *placed(mesh, "data")).run()
+        program = Program(with_pullback(partial(ours, reduction)), *placed(mesh, "data"))
+        got = cpu.watch(program.run)
     assert_trees_close(got, expected(with_pullback, reduction))
 
 

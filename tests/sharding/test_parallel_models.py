@@ -38,7 +38,7 @@ def standardized(x, axes):
 
 
 @both_kinds
-def test_vocabulary_parallel_cross_entropy(kind):
+def test_vocabulary_parallel_cross_entropy(cpu, kind):
     mesh, labels = make_mesh(kind), np.int32([0, 255, 256, 511, 700, 1023, -100, 5])
 
     def textbook(logits):
@@ -47,7 +47,16 @@ def test_vocabulary_parallel_cross_entropy(kind):
 
     ours = partial(jaxnorm.cross_entropy, labels=labels, ignore_index=-100)
     program = compare(ours, textbook, put(normal((8, 1024), mean=1e4, std=5), mesh, "a", "b"))
+    program.run_on_kernels(cpu)
     assert_only_reduces(program, 3 * 4)  # The maximum, the sum and the label's logit of 4 rows.
+
+
+def test_an_embedding_table_may_spread_its_sharding_to_the_hidden_axis(cpu):
+    mesh = make_mesh(AUTO, shape=(8,))
+    ids, table = put(np.arange(16) * 3 % 32, mesh, "a"), put(normal((32, 64)), mesh, None, "a")
+    program = Program(lambda t, i: with_pullback(lambda t: jaxnorm.layer_norm(t[i]))(t), table, ids)
+    want = with_pullback(lambda t: standardized(t[np.asarray(ids)], 1))(normal((32, 64)))
+    assert_trees_close(program.run_on_kernels(cpu), want, 1e-4)
 
 
 @both_kinds
@@ -75,8 +84,7 @@ def test_images_split_by_height(cpu, kind, name, channel_axis):
     spec.insert(channel_axis, None)
     program = compare(ours, textbook, put(x, make_mesh(kind), *spec), normal(6, seed=1))
     assert_only_reduces(program, 8 * 6)  # A few numbers for each channel.
-    if name == "batch_norm":
-        program.run_on_kernels(cpu)
+    program.run_on_kernels(cpu)
 
 
 @both_kinds
@@ -91,8 +99,7 @@ def test_channels_split_between_groups_or_within_them(cpu, kind, groups):
     args = put(normal((2, 64, 24)), mesh, "a", None, "b"), put(normal(24, seed=1), mesh, "b")
     program = compare(partial(jaxnorm.group_norm, num_groups=groups), textbook, *args)
     assert program.bytes.total() <= 4 * 24
-    if groups == 4:
-        program.run_on_kernels(cpu)
+    program.run_on_kernels(cpu)
 
 
 @both_kinds

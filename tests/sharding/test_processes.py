@@ -21,6 +21,8 @@ def unused_address():
 
 @pytest.mark.exhaustive
 def test_two_processes_train_to_the_same_loss_as_one(cpu):
+    from parallel_models import losses, tiny
+
     command = [sys.executable, ROOT / "tests/support/process_distributed.py", unused_address()]
     # gRPC would send even loopback traffic to a proxy.
     environment = {k: v for k, v in os.environ.items() if not k.lower().endswith("_proxy")}
@@ -29,15 +31,18 @@ def test_two_processes_train_to_the_same_loss_as_one(cpu):
     workers = [subprocess.Popen([*command, index], **options, **pipes) for index in "01"]
     try:
         want = cpu.watch(lambda: training.losses(jax.jit(training.step), *training.initial(), 4))
+        stock = losses(*tiny("qwen3"))
         outputs = [worker.communicate(timeout=600) for worker in workers]
     finally:
         for worker in workers:
             worker.kill()
     assert [worker.returncode for worker in workers] == [0, 0], outputs
     assert want[-1] < want[0]
+    assert stock[-1] < stock[0]
     for printed, _ in outputs:
         report = json.loads(printed.splitlines()[-1])
         np.testing.assert_allclose([report["Auto"], report["Explicit"]], [want, want], 1e-5)
+        np.testing.assert_allclose(report["fused"], stock, 1e-4)
 
 
 def test_the_persistent_cache_serves_a_second_process_and_only_the_same_call(tmp_path):
@@ -48,4 +53,4 @@ def test_the_persistent_cache_serves_a_second_process_and_only_the_same_call(tmp
         for name, call in report["calls"].items():
             assert call["hit"] == hit, name
             assert call["error"] < 1e-4, name
-        assert report["reason"] == "the normalised axis is sharded"
+        assert report["reason"] == "the normalised axis is sharded unevenly"

@@ -192,6 +192,11 @@ def _textbook_block(x, scale, shortcut):
     return (jax.nn.relu(_over(x, (0, 1))[0] * scale[None, None] + shortcut),)
 
 
+def _textbook_head(logits, labels):
+    total = jax.nn.logsumexp(logits, -1)
+    return (total + 0.1 * total**2 - jnp.take_along_axis(logits, labels[..., None], -1)[..., 0]).mean()
+
+
 CASES = [
     Case("layer_norm", _layer_norm, _textbook_layer_norm, ("btw", "b1w", "w")),
     Case(
@@ -341,6 +346,15 @@ INNER_CASES = [
         "t",
     ),
 ]
+
+HEAD = Case(
+    "linear_cross_entropy",
+    lambda x, table, **k: (
+        jaxnorm.linear_cross_entropy(x, table, _labels(x) + 1, class_axis=0, z_loss=0.1, **k),
+    ),
+    lambda x, table: (_textbook_head(x @ table.T, _labels(x) + 1),),
+    ("btw", "tw"),
+)
 
 # One case for each way of binding kernels, where a test of every case would take too long.
 FAMILIES = [

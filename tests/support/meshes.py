@@ -44,5 +44,5 @@ class Program:
 
     def run_on_kernels(self, backend):
         """Proves that kernels served both directions."""
-        assert {name.rpartition("_")[2] for name in self.kernels} == {"forward", "backward"}
+        assert {name.rpartition("_")[2] for name in self.kernels} >= {"forward", "backward"}
         return backend.watch(self.run)

@@ -5,13 +5,15 @@ Stored files never change.
 Run it with the oldest jax that jaxnorm supports, and a build with the CUDA kernels.
 """
 
+import contextlib
 import pickle
 import re
 from functools import partial
 
 import jax
 import numpy as np
-from cases import CASES, INNER_CASES, with_pullback
+from cases import CASES, HEAD, INNER_CASES, with_pullback
+from halved_rows import halving_rows
 from harness import F32, ROOT
 from stored_calls import PICKLED, SIZED_CALLS
 
@@ -57,9 +59,11 @@ def store(case, transform):
 
 if __name__ == "__main__":
     jax.config.update("jax_traceback_in_locations_limit", 0)  # Leaves out the checkout's paths.
-    for case in [*CASES, *INNER_CASES]:
-        store(case, lambda function: function)
-        store(case, with_pullback)
+    for context in (contextlib.nullcontext, halving_rows):
+        for case in [*CASES, *INNER_CASES, HEAD]:
+            with context():
+                store(case, lambda function: function)
+                store(case, with_pullback)
     for call in SIZED_CALLS:
         exported = export(partial(call.results, implementation="native"), *call.arguments())
         write_once(FOLDER / "sized" / f"{call}.exported", exported.serialize())

@@ -8,9 +8,9 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-import jax
 from jax import Array, lax
 
+from ...primitives.unshared import unshared
 from .. import compat
 from ..matching import first, need
 from ..node import FLOATS, Node, uses_of
@@ -20,15 +20,6 @@ from ..views import View, view
 
 _NORMS = ("layer_norm", "rms_norm", "rms_norm_rope")
 _LARGE_PART = 2**21  # Values. A smaller product leaves some of a GPU idle.
-
-
-@jax.custom_jvp
-def _unshared(x: Array, kernel: Array) -> tuple[Array, Array]:
-    """The same arrays, which XLA no longer knows for another product's."""
-    return lax.optimization_barrier((x, kernel))
-
-
-_unshared.defjvp(lambda arrays, tangents: (_unshared(*arrays), tangents))
 
 
 def _feeds_custom_call(search: Search, part: Node) -> bool:
@@ -84,7 +75,7 @@ def joint_projection(search: Search, product: Node) -> Site:
         results = {}
         for part, own, own_bias in zip(parts, parts_of(read.values[kernel]), biases, strict=True):
             y = lax.dot_general(
-                *_unshared(rows, own),
+                *unshared(rows, own),
                 (((rows.ndim - 1,), (0,)), ((), ())),
                 options["precision"],
                 options["preferred_element_type"],
@@ -131,7 +122,7 @@ def sibling_product(search: Search, product: Node) -> Site:
     need(result not in search.taken and (is_copied or view(x).node in search.sites))
 
     def build(read: Reader) -> dict[Node, Array]:
-        return {product: compat.bind(product.eqn, _unshared(read.values[x], read.values[kernel]))}
+        return {product: compat.bind(product.eqn, unshared(read.values[x], read.values[kernel]))}
 
     merges = search.options.platform != "cpu"
     return Site(

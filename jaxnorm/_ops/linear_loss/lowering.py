@@ -20,8 +20,8 @@ from ...primitives.lowering import why_plain
 from ...primitives.sharding import partitioning
 from ...primitives.sharding.partitioner import Names, Split
 from ...primitives.sharding.shard import ShardRows
-from ...primitives.sharding.specs import Placed, common_spec
-from .chunks import in_chunks
+from ...primitives.sharding.specs import Placed, common_spec, splits_of
+from .chunks import default_chunk_size, in_chunks
 from .kernels import WEIGHTS, with_gradient
 from .layout import axis_names, on_automatic_axes
 from .reference import GRADIENTS, SHARED, by_definition, kernel_call, plain
@@ -85,6 +85,7 @@ class _ByTokens:
             if name not in SHARED
         )
         spec = common_spec([Placed(tokens, PartitionSpec(*a.spec.partitions[:rank])) for a in own])
+        spec = self._gathered_if_few(spec, given[1])
         classes = self._classes(mesh, given[1], spec)
         entries = dict(zip(self._ins[0], spec, strict=False))
         entries["class"] = classes.mesh_axes(classes.axes) or None
@@ -96,6 +97,16 @@ class _ByTokens:
             tokens, tuple(range(self._call.options.mapped, rank)), spec, mesh.shape
         )
         return Split(partial(self._on_shard, own_tokens, classes), ins, outs)
+
+    def _gathered_if_few(self, of_tokens: PartitionSpec, kernel: Placed) -> PartitionSpec:
+        """One chunk with fewer tokens than classes is cheaper to gather than the kernel."""
+        axis = self._ins[1].index("class")
+        chunk = self._call.options.chunk_size or default_chunk_size(self._platform)
+        if math.prod(self._tokens) > min(chunk, kernel.shape[axis] - 1):
+            return of_tokens
+        is_free = set(kernel.splits()[axis]).isdisjoint
+        splits = splits_of(of_tokens, self._tokens)
+        return PartitionSpec(*(names if names and is_free(names) else None for names in splits))
 
     def _classes(self, mesh: Any, kernel: Placed, of_tokens: PartitionSpec) -> ShardRows:
         """They stay split, evenly, along the mesh axes that split no tokens."""
