@@ -18,7 +18,7 @@ from jax import Array, lax
 import jaxnorm
 from jaxnorm.primitives.axes import Rows, rows_across
 
-from . import report, timing
+from . import inputs, report, timing
 
 _SHARDS, _WIDTHS = 8, (512, 2048, 32064)
 _exchanged = lax.optimization_barrier
@@ -67,30 +67,26 @@ _STOCK: dict[str, tuple[Callable[..., Any], str]] = {
 }
 
 
-def _with_backward(function: Callable[..., Any], args: list[Array], cotangents: Any) -> Any:
-    floats = [array for array in args if array.dtype != jnp.int32]
-    results, pull_back = jax.vjp(lambda *own: function(*own, *args[len(own) :]), *floats)
-    return results, pull_back(cotangents)
-
-
 def _row(name: str, width: int, values: int) -> list[str]:
     (stock, kinds), rows = _STOCK[name], values // width
     dtype = jnp.bfloat16 if timing.on_gpu() else jnp.float32
     x = jax.random.normal(jax.random.key(0, impl="rbg"), (rows, width), dtype)
     arrays = {"x": x, "p": jnp.ones(width), "l": jnp.arange(rows) % width}
     args = [arrays[kind].copy() for kind in kinds]
-    cotangents = jax.jit(stock)(*args)
+    # A residual's gradient is x's own, so it counts once.
+    varying = [0, *(index for index, kind in enumerate(kinds) if kind == "p")]
 
-    def ours(*args: Array) -> Any:
+    def ours(implementation: str, *args: Array) -> Any:
         with rows_across((("shards", _SHARDS),)):
-            return getattr(jaxnorm, name)(*args, implementation="native")
+            return getattr(jaxnorm, name)(*args, implementation=implementation)
 
-    calls = [(jax.jit(f), args) for f in (ours, stock)]
-    calls += [(jax.jit(partial(_with_backward, f)), [args, cotangents]) for f in (ours, stock)]
+    calls = itertools.product([partial(ours, "native"), stock, partial(ours, "xla")], inputs.MODES)
     with ThreadPoolExecutor() as pool:
-        futures = [(pool.submit(f.lower(*own).compile), own) for f, own in calls]
-    times = timing.measure({i: partial(f.result(), *own) for i, (f, own) in enumerate(futures)})
-    return [name, str(width), *(f"{1e6 * time.seconds:.0f}" for time in times.values())]
+        programs = pool.map(lambda call: inputs.program(*call, args, varying), calls)
+    times = [
+        f"{1e6 * time.seconds:.0f}" for time in timing.measure(dict(enumerate(programs))).values()
+    ]
+    return [name, str(width), *map(" / ".join, zip(times[::2], times[1::2], strict=True))]
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -100,7 +96,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     with mock.patch.object(Rows, "_over_shards", lambda rows, _, array: _exchanged(array)):
         lines = [_row(*case, values) for case in itertools.product(_STOCK, _WIDTHS)]
     print(f"{jax.devices()[0].device_kind}, jax {jax.__version__}.", end="\n\n")
-    heads = ["µs", "local width", "forward", "XLA", "with backward", "XLA"]
+    heads = ["µs, forward / with backward", "local width", "kernels", "XLA", 'implementation="xla"']
     print(report.markdown([heads, *lines]))
 
 

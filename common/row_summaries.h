@@ -12,14 +12,14 @@ inline constexpr int kMaxSummaries = 2;
 inline constexpr int kMaxSummarySize = 8;
 
 // An array with a place of kMaxSummarySize numbers for each summary.
-struct Summaries {
+struct SummaryArray {
   void* data = nullptr;
   int place_bytes = 0;
 
-  static Summaries of(const Buffer& buffer) {
+  static SummaryArray of(const Buffer& buffer) {
     return {buffer.data, kMaxSummarySize * size_of(buffer.dtype)};
   }
-  static Summaries in(Workspace& workspace, int64_t count, Dtype arithmetic) {
+  static SummaryArray in(Workspace& workspace, int64_t count, Dtype arithmetic) {
     return of({workspace.take(count * kMaxSummarySize * size_of(arithmetic)), arithmetic});
   }
 
@@ -44,11 +44,11 @@ struct Summaries {
 
 // Rows that continue on other devices. A first call only stores this device's summary 0, and the
 // caller merges it with the others'. The next call is given that, and so on. The last has them all,
-// and only its results count. jaxnorm/_ops/summaries.py knows the summaries' fields, so their order
-// is part of the FFI targets.
+// and gives the results. But a total is written by the call that summarises it.
+// jaxnorm/_ops/summaries.py knows the summaries' fields, so their order is part of the FFI targets.
 struct RowSplit {
-  Summaries merged[kMaxSummaries];
-  Summaries wanted;  // The first that is not merged.
+  SummaryArray merged[kMaxSummaries];
+  SummaryArray wanted;  // The first that is not merged.
 
   JAXNORM_INLINE explicit operator bool() const { return merged[0] || wanted; }
   JAXNORM_INLINE int known() const { return bool{merged[0]} + bool{merged[1]}; }

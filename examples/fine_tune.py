@@ -18,7 +18,7 @@ from pretrained import load_tokenizer, load_weights
 
 import jaxnorm
 
-BATCH, LENGTH, STEPS, LEARNING_RATE = 4, 128, 2, 1e-3
+BATCH, LENGTH, STEPS, LEARNING_RATE = 8, 128, 2, 1e-3
 PROMPT, IGNORED = 16, -100  # As in instruction tuning, the first tokens count for nothing.
 Head = Callable[[Array, Array, Array], Array]
 
@@ -31,7 +31,7 @@ def stock_head(x: Array, table: Array, labels: Array) -> Array:
 def our_head(x: Array, table: Array, labels: Array) -> Array:
     # The default chunk suits thousands of tokens.
     return jaxnorm.linear_cross_entropy(
-        x, table, labels, class_axis=0, ignore_index=IGNORED, chunk_size=64
+        x, table, labels, class_axis=0, ignore_index=IGNORED, chunk_size=128
     )
 
 
@@ -57,7 +57,7 @@ def fine_tune(head: Head, model: GPT2, batch: np.ndarray) -> dict[str, float]:
 
 def main() -> None:
     weights, tokenizer = load_weights(MODEL), load_tokenizer(MODEL)
-    tokens = np.array(tokenizer.encode(" ".join(topics["objects"].split())).ids)
+    tokens = np.array(tokenizer.encode(" ".join(topics["types"].split())).ids)
     batch = tokens[: BATCH * (LENGTH + 1)].reshape(BATCH, LENGTH + 1)
     stock, ours = (fine_tune(head, load(False, weights), batch) for head in (stock_head, our_head))
     for label in stock:

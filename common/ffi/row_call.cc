@@ -34,7 +34,7 @@ void RowCall::allow_split_rows() {
   require(layout_.split.merged[0] || !layout_.split.merged[1], "merged0", "is missing");
 }
 
-Summaries RowCall::summaries(const Entry* entry) const {
+SummaryArray RowCall::summaries(const Entry* entry) const {
   if (!entry) return {};
   const Buffer buffer = typed(*entry, real());
   for (size_t axis = 0; axis < shape_.size(); ++axis) {
@@ -42,7 +42,7 @@ Summaries RowCall::summaries(const Entry* entry) const {
     if (entry->shape[axis] != size) refuse_shape(*entry);
   }
   require(buffer.is_aligned(), entry->name, "is misaligned");
-  return Summaries::of(buffer);
+  return SummaryArray::of(buffer);
 }
 
 void RowCall::halve_rows() {

@@ -38,7 +38,7 @@ class RowCall : public Call {
   Words words(std::string_view name);
 
  private:
-  Summaries summaries(const Entry* entry) const;
+  SummaryArray summaries(const Entry* entry) const;
   uint32_t flat_axes(Extent extent) const;
   Parameter broadcast(const Entry& entry, Dtypes dtypes) const;
   GroupStrides group_strides(Shape shape, int64_t row_length) const;

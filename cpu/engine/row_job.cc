@@ -49,7 +49,7 @@ WalkPlan plan_walks(const RowJob& job, Workspace& workspace) {
   plan.shares_rows = layout.groups * parts < kFewWalks && plan.tiles >= kManyTiles;
   if (plan.shares_rows && job.summaries > 0) {
     plan.summaries =
-        Summaries::in(workspace, layout.rows() * plan.tiles * kMaxSummaries, job.arithmetic);
+        SummaryArray::in(workspace, layout.rows() * plan.tiles * kMaxSummaries, job.arithmetic);
   }
   plan.part_steps =
       ceil_div(layout.steps, std::min(parts, parts_that_fit(layout, job.sums, workspace)));

@@ -32,7 +32,7 @@ struct WalkPlan {
   // When tasks share a row's tiles, each round stores one more summary for every tile.
   bool shares_rows;
   int known_summaries;
-  Summaries summaries;
+  SummaryArray summaries;
   Buffer inputs[kMaxInputs];
   void* partial_sums[kMaxSums];  // Null where this round stores none.
 };

@@ -160,7 +160,7 @@ struct Launcher {
     std::ranges::copy(split.merged, plan.merged);
     if (tiling.join == Join::kWorkspace && split.known() < job.summaries) {
       const auto places = [&](int64_t count) {
-        return Summaries::in(workspace, count, job.arithmetic());
+        return SummaryArray::in(workspace, count, job.arithmetic());
       };
       const bool merges = tiling.tiles > 1;
       plan.of_tiles = merges ? places(layout.rows() * tiling.tiles) : split.wanted;

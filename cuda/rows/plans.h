@@ -62,14 +62,14 @@ struct PipelinedPlan {
   int64_t element_step;
   int64_t lookahead;  // From the current row to the newest in the pipeline, in elements.
   // Under Join::kWorkspace: what earlier launches have merged, and the place for the next summary.
-  Summaries merged[kMaxSummaries];
-  Summaries of_tiles;            // Absent in the last launch.
+  SummaryArray merged[kMaxSummaries];
+  SummaryArray of_tiles;         // Absent in the last launch.
   void* partial_sums[kMaxSums];  // Null where this launch stores none.
 };
 
 struct MergeTilesPlan {
-  Summaries of_tiles;
-  Summaries merged;
+  SummaryArray of_tiles;
+  SummaryArray merged;
   int tiles;
 };
 
@@ -120,7 +120,7 @@ struct RowReducePlan {
   int64_t width;
   RowReduceTiling tiling;
   void* chunk_summaries;
-  Summaries wanted;  // If present, a row's summary goes here, and the row is not finished.
+  SummaryArray wanted;  // If present, a row's summary goes here, and the row is not finished.
 };
 
 // A kernel's one argument is its plan and its operation. The host joins them as bytes.

@@ -1,7 +1,7 @@
 // The tuning for Hopper (H100, H200).
 //
-// Beside each row is a workload of `python -m benchmarks.sweep` that takes it, in bfloat16 unless
-// it says otherwise, and that direction's share of the copy limit on an H200: with the defaults of
+// Beside each row is a workload of `python -m benchmarks.sweep` that takes it, in bfloat16 on an
+// H200 unless it says otherwise, and that direction's share of the copy limit: with the defaults of
 // tuning.h (`--grid table=1`) -> with the row.
 #pragma once
 
@@ -76,23 +76,23 @@ inline constexpr TunedRows kRows[] = {
   {{.op = kAddNormBackward},  // dropout_add_layer_norm:1024 float32: 109 -> 109
    kSumming},
 
-  {{.op = kGatedNormForward},  // gated_rms_norm:128
+  {{.op = kGatedNormForward},  // gated_rms_norm:128, H100: 90 -> 101
    kLight},
   // Two packs spill registers.
-  {{.op = kGatedNormBackward},  // gated_rms_norm:128
+  {{.op = kGatedNormBackward},  // gated_rms_norm:128, H100: 75 -> 94
    {.cost_of_packs = {1, 3}, .block_threads = 256, .l2_prefetch = false, .most_stages = 2}},
   // Each walk starts by loading its tables.
-  {{.op = kRotatedNormForward},  // rms_norm_rope:64x1024x16x128
+  {{.op = kRotatedNormForward},  // rms_norm_rope:64x1024x32x64, H100: 87 -> 90
+   {.block_threads = 256, .l2_prefetch = false, .most_stages = 2}},
+  {{.op = kRotatedNormBackward},  // rms_norm_rope:64x1024x16x128, H100: 88 -> 91
    {.l2_prefetch = false}},
-  {{.op = kRotatedNormBackward},  // rms_norm_rope:64x1024x16x128
-   {.l2_prefetch = false}},
-  {{.op = kSandwichForward},  // sandwich:1152
+  {{.op = kSandwichForward},  // sandwich:1152, H100: 95 -> 98
    {.most_stages = 2, .plain_walk = 4, .uneven_walk = 4}},
-  {{.op = kSandwichBackward},  // sandwich:1152
+  {{.op = kSandwichBackward},  // sandwich:1152, H100: 96 -> 96
    kSumming},
-  {{.op = kGateForward},  // swiglu:28672
+  {{.op = kGateForward},  // swiglu:28672, H100: 94 -> 100
    {.l2_prefetch = false, .plain_walk = 4, .uneven_walk = 4}},
-  {{.op = kGateBackward, .without = kColumnSums},  // swiglu:28672
+  {{.op = kGateBackward, .without = kColumnSums},  // swiglu:28672, H100: 94 -> 100
    {.l2_prefetch = false, .plain_walk = 2, .uneven_walk = 2}},
 
   // Setting up the mask makes a team slower to start, so it takes more rows.
@@ -136,13 +136,13 @@ inline constexpr TunedRows kRows[] = {
    {.reduce_packs = 32}},
   {{.op = kCrossEntropyBackward},  // cross_entropy:128256: 92 -> 98
    kLight},
-  {{.op = kCrossEntropyWithGradient},
+  {{.op = kCrossEntropyWithGradient},  // The kernel alone at 50,257 classes, H100: 80 -> 87
    softmax({.uneven_walk = 8, .ragged_walk = 8, .cluster_walk = 8})},
-  {{.op = kSoftCrossEntropyForward, .from_width = 4096},  // soft_cross_entropy:128256
+  {{.op = kSoftCrossEntropyForward, .from_width = 4096},  // soft_cross_entropy:128256, H100: 101 -> 101
    {.reduce_packs = 32}},
-  {{.op = kSoftCrossEntropyForward},  // soft_cross_entropy:1000
+  {{.op = kSoftCrossEntropyForward},  // soft_cross_entropy:1000, H100: 87 -> 91
    {.reduce_packs = 16}},
-  {{.op = kSoftCrossEntropyBackward},  // soft_cross_entropy:1000
+  {{.op = kSoftCrossEntropyBackward},  // soft_cross_entropy:1000, H100: 84 -> 102
    {.cost_of_packs = {1, 3}, .plain_walk = 4, .uneven_walk = 16, .ragged_walk = 16}},
 
   // An L2 prefetch gains by keeping reads and writes apart, and here nothing is written.

@@ -105,6 +105,10 @@ class Signature:
     # that have a number for each row.
     merges: Callable[[Call], Sequence[Merge]] | None = None
     finish: Callable[..., Arrays] | None = None
+    unsummarized: tuple[str, ...] = ()  # Operands that a call which stops early need not read.
+    # `resume(call, operands, written)` may hand over to a kernel that reads less, after a stop.
+    # It gives that one's signature, call and operands, and the results that are complete.
+    resume: Callable[..., tuple["Signature", Call, Arrays, Arrays] | None] = lambda *_: None
     # `across_shards(launch, rows, call, operands)` stands around `launch` for such rows.
     across_shards: Callable[..., Arrays] = lambda launch, rows, *call: launch(*call)
     whole_axes: tuple[int, ...] = ()  # Gathered if they are split: values move along them.
@@ -117,7 +121,8 @@ class Signature:
     def backward(self, definition: Callable[..., Arrays], **changes: Any) -> "Signature":
         """The signature of this forward kernel's backward kernel."""
         target, columns = self.target, self.columns
-        changes = {"merges": self.merges and (lambda call: ()), "finish": None} | changes
+        splitting = {"merges": self.merges and (lambda call: ()), "resume": Signature.resume}
+        changes = splitting | {"finish": None} | changes
         return dataclasses.replace(
             self,
             name=f"{self.name}_backward",

@@ -75,7 +75,7 @@ CHOICES = {
     "qk_norm": (rms, shaped(2**16, 128), "without a gradient", ""),
     "mlp": (mlp, shaped(4096, 1024), "without a gradient", ""),
     "swiglu": (swiglu, shaped(4096, 1024), "what follows", "what follows"),
-    "packed_gate": (jax.nn.glu, shaped(4096, 1024), "not been timed", "not been timed"),
+    "packed_gate": (jax.nn.glu, shaped(4096, 1024), "without a gradient", ""),
     "transpose": (
         lambda x: jax.nn.softmax(x, (0, 2)),
         shaped(64, 512, 64),

@@ -12,7 +12,7 @@ whole_models = pytest.importorskip("benchmarks.whole_models", exc_type=ImportErr
 
 KEY = jax.random.key(0)
 ADD_LAYER_NORM = "add_layer_norm: x_bias, {}residual, scale, bias"
-GELU, LOSS = "bias_act_dropout: bias, gelu", "cross_entropy"
+GELU, LOSS = "bias_act_dropout: bias, gelu", "linear_cross_entropy"
 DECODER = {"rms_norm: scale", "rms_norm_rope: scale", "softmax: causal", LOSS}
 SITES = {
     "gpt2": {
@@ -25,9 +25,9 @@ SITES = {
     "qwen3": {*DECODER, "add_rms_norm: residual, scale", "gated_activation: silu"},
     "gemma3": {*DECODER, "sandwich_rms_norm: x_scale, residual, scale", "gated_activation: gelu"},
     "dit": {ADD_LAYER_NORM.format(""), ADD_LAYER_NORM.format("gate, "), "softmax", GELU},
-    "vit": {ADD_LAYER_NORM.format(""), "softmax", GELU, LOSS},
+    "vit": {ADD_LAYER_NORM.format(""), "softmax", GELU, f"{LOSS}: bias"},
     "resnet50": {
-        LOSS,
+        f"{LOSS}: bias",
         *(f"batch_norm: scale, bias{s}" for s in ("", ", relu", ", shortcut, relu")),
     },
     "unet": {"group_norm: scale, bias, silu"},

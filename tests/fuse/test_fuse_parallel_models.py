@@ -1,7 +1,6 @@
 """The benchmarks' eight models under `fuse`, on eight devices."""
 
 import jax
-import pytest
 from fusing import assert_close, native
 from harness import each
 from meshes import Program

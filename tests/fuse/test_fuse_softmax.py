@@ -127,7 +127,10 @@ LOSSES = {
     "axis": (lambda x, i: (hot(i) * log_softmax(x, 1)).sum(-1), "log_softmax"),
     "other_logits": (lambda x, i: logsumexp(x + R, -1) - (x * hot(i)).sum(-1), []),
     "stopped": (lambda x, i: stop_gradient(logsumexp(x, -1)) - take(x, i), []),
-    "negative_smoothing": (lambda x, i: ((hot(i) - 0.01) * log_softmax(x)).sum(-1), "log_softmax"),
+    "negative_smoothing": (
+        lambda x, i: ((hot(i) - 0.01) * log_softmax(x)).sum(-1),
+        "cross_entropy: soft_labels",
+    ),
     "other_rows": (lambda x, i: log_softmax(x[0])[jnp.arange(6) // 2, i[0]], "log_softmax"),
 }
 

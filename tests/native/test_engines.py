@@ -243,7 +243,10 @@ def halved(under):
     """`under`, for rows that are split in two. It proves that they were."""
 
     def run(check, *problems):
-        with halving_rows(), mock.patch.object(split_rows, "launch", wraps=split_rows.launch) as spy:
+        with (
+            halving_rows(),
+            mock.patch.object(split_rows, "launch", wraps=split_rows.launch) as spy,
+        ):
             under(ROW_PLANS, check, *problems)
         assert spy.called
 

@@ -6,15 +6,23 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from cases import CASES, INNER_CASES, value_and_gradients
+from cases import CASES, HEAD, INNER_CASES, value_and_gradients
+from halved_rows import halving_rows
 from harness import F32, each
 from raw_calls import record_calls
 
 import jaxnorm
 
+EVERY_CASE = [*CASES, *INNER_CASES, HEAD]
+
 
 def calls_of(backend, case, shape=(3, 4, 10)):
     return record_calls(value_and_gradients(backend.bind(case.ours)), *case.arguments(shape, F32))
+
+
+def split_calls_of(backend, case):
+    with halving_rows():
+        return [call for call in calls_of(backend, case) if call.target.endswith("_v2")]
 
 
 def spoilt(call):
@@ -41,11 +49,16 @@ def spoilt(call):
 
 
 def test_the_cases_call_every_target(kernels):
-    calls = (call for case in CASES + INNER_CASES for call in calls_of(kernels, case))
+    calls = (
+        call
+        for case in EVERY_CASE
+        for of in (calls_of, split_calls_of)
+        for call in of(kernels, case)
+    )
     assert {call.target for call in calls} == set(kernels.library.handlers)
 
 
-@each("case", CASES + INNER_CASES)
+@each("case", EVERY_CASE)
 def test_wrong_buffers_and_attributes(kernels, case):
     calls = calls_of(kernels, case)
     assert calls
@@ -54,6 +67,24 @@ def test_wrong_buffers_and_attributes(kernels, case):
             with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match="jaxnorm: "):
                 wrong.run()
         kernels.watch(call.run)
+
+
+@each("case", [CASES[0], CASES[6], CASES[8]])
+def test_wrong_summaries(kernels, case):
+    for call in split_calls_of(kernels, case):
+        kernels.watch(call.run)
+        wrong = [call.with_attribute("whole_width", np.int64(-1))]
+        for side in ("operands", "results"):
+            for index, name in enumerate(call.attributes[side].split(",")):
+                if name in ("summary", "merged0"):
+                    shape = (*getattr(call, side)[index].shape[:-1], 4)
+                    wrong.append(call.with_buffer(side, index, shape=shape))
+                    wrong.append(call.with_buffer(side, index, dtype=jnp.float16))
+                    names = call.attributes[side].replace(name, "merged1")
+                    wrong.append(call.with_attribute(side, names))
+        for spoilt_call in wrong:
+            with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match="jaxnorm: "):
+                spoilt_call.run()
 
 
 def test_an_attribute_that_is_left_out_has_its_default(kernels):

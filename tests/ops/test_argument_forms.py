@@ -52,6 +52,9 @@ def arguments_for(name, wrap):
         **dict.fromkeys(("cos", "sin"), VECTOR[:2]),
     } | ({"scale": 0.5} if "softmax" in name else {})
     every |= {"gate": X, "up": X} if name.startswith("gated") else {}
+    if name == "linear_cross_entropy":
+        every |= {"kernel": normal((4, 4)), "weights": X[..., 0] ** 2, "z_loss": 0.25}
+        every |= {"class_axis": 0, "chunk_size": 4}
     every = {key: wrap(value) for key, value in every.items()}
     every |= dict.fromkeys(("stats", "running", "batch"), stats)
     every["quantize"] = jaxnorm.Quantize("int8", wrap(0.125), bounds=wrap(np.array([-99, 99])))
@@ -102,6 +105,7 @@ def test_an_array_for_an_option_is_named(name):
     function, usual = getattr(jaxnorm, name), arguments_for(name, lambda value: value)
     usual.pop("stats", None), usual.pop("quantize", None)
     arrays = {"x", "residual", "shortcut", "logits", "scale", "bias", "x_bias", "gate", "up"}
+    arrays |= {"kernel", "weights"}
     for option in inspect.signature(function).parameters.keys() - arrays:
         for wrong in (np.ones((2, 2), F32), jnp.ones((2, 2), jnp.complex64)):
             with pytest.raises((TypeError, ValueError), match=option):

@@ -194,7 +194,9 @@ def _textbook_block(x, scale, shortcut):
 
 def _textbook_head(logits, labels):
     total = jax.nn.logsumexp(logits, -1)
-    return (total + 0.1 * total**2 - jnp.take_along_axis(logits, labels[..., None], -1)[..., 0]).mean()
+    return (
+        total + 0.1 * total**2 - jnp.take_along_axis(logits, labels[..., None], -1)[..., 0]
+    ).mean()
 
 
 CASES = [

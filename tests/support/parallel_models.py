@@ -53,7 +53,9 @@ def laid_out(layout, args):
         return jax.make_array_from_callback(array.shape, sharding, array.__getitem__)
 
     params, stats, key, data = args
-    params = jax.tree.map_with_path(lambda path, array: put(array, _spec(layout, mesh, path, array.shape)), params)
+    params = jax.tree.map_with_path(
+        lambda path, array: put(array, _spec(layout, mesh, path, array.shape)), params
+    )
     stats, key = jax.tree.map(lambda array: put(array, P()), (stats, key))
     return mesh, (params, stats, key, [put(array, P("data")) for array in data])
 

@@ -82,6 +82,6 @@ def _site(search: Search, product: Node, loss: TokenLoss) -> Site:
 
 def _why_slow(projection: Projection, logits: Node, platform: str) -> str:
     """For each class, chunks spare the other tokens' logits, and cost a gradient in float32."""
-    spared = logits.size // logits.shape[-1] - default_chunk_size(platform)
+    spared = logits.size // logits.shape[-1] - default_chunk_size(platform, logits.shape[-1])
     saves = spared * projection.product.dtype.itemsize > 4 * projection.x.shape[-1]
     return "" if saves and logits.size >= _LARGE_LOGITS else "the logits are small"

@@ -54,6 +54,11 @@ class _Backward(Kernel):
         return gradients | {"dx": gradients["dresidual"]}
 
 
+def _resume(call: Call, operands: Arrays, written: Arrays) -> Any:
+    complete = {name: array for name, array in written.items() if name == "total"}
+    return norm.resume_from_total(call.options.norm, call, operands, complete)
+
+
 def _declare(name: str) -> Operation:
     forward = Signature(
         name=name,
@@ -63,9 +68,12 @@ def _declare(name: str) -> Operation:
         attributes=_attributes,
         why_xla_wins=lambda call, x: norm.why_xla_wins(call.options.norm, call, x),
         merges=lambda call: norm.merges(call.options.norm, call),
+        resume=_resume,
     )
     backward = forward.backward(
-        reference.backward, merges=lambda call: norm.backward_merges(call.options.norm, call)
+        reference.backward,
+        merges=lambda call: norm.backward_merges(call.options.norm, call),
+        unsummarized=("dtotal",),
     )
     return Operation(_Forward(forward), _Backward(backward), _residuals)
 

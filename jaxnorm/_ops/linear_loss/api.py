@@ -54,8 +54,8 @@ def linear_cross_entropy(
         z_loss: The factor of `logsumexp**2`.
         ignore_index: As in `cross_entropy`.
         soft_cap: As in `softmax`.
-        chunk_size: The most tokens whose logits exist at once on each device. By default 4,096, or
-            512 on the CPU.
+        chunk_size: The most tokens whose logits exist at once on each device. By default 8,192 on
+            a GPU, 4,096 there above 131,072 classes, and 512 on the CPU.
         implementation: As in `layer_norm`. "xla" works in chunks too.
 
     Examples:

@@ -14,13 +14,18 @@ from .kernels import WEIGHTS
 from .reference import GRADIENTS, SHARED, at_once, total_of
 
 # Each chunk reads the kernel three times, and reads and writes its gradient. A GPU needs this many
-# tokens' arithmetic to hide that, and a CPU far fewer.
+# tokens' arithmetic to hide that, and a CPU far fewer. Twice as many gain a GPU a little more, and
+# it takes them up to `_MOST_LOGITS`.
 _GPU_CHUNK, _CPU_CHUNK = 4096, 512
+_MOST_LOGITS = 2**30
 _TILE = 128  # Matrix products work on this many tokens at once.
 
 
-def default_chunk_size(platform: str) -> int:
-    return _CPU_CHUNK if platform == "cpu" else _GPU_CHUNK
+def default_chunk_size(platform: str, classes: Any) -> int:
+    if platform == "cpu":
+        return _CPU_CHUNK
+    has_room = not is_symbolic_dim(classes) and 2 * _GPU_CHUNK * classes <= _MOST_LOGITS
+    return 2 * _GPU_CHUNK if has_room else _GPU_CHUNK
 
 
 def in_chunks(call: Call, arrays: Arrays, launch: Launch, platform: str) -> list[Array]:
@@ -38,7 +43,8 @@ def in_chunks(call: Call, arrays: Arrays, launch: Launch, platform: str) -> list
     }
     scale = _gradient_scale(call, flat)
     scaled = {name: flat[name] * scale for name in WEIGHTS if name in flat}
-    most = call.options.chunk_size or default_chunk_size(platform)
+    classes = arrays["kernel"].shape[int(not call.options.is_table)]
+    most = call.options.chunk_size or default_chunk_size(platform, classes)
     found = _loop(lambda chunk: at_once(call, chunk, launch), flat | scaled, most, platform)
 
     def result(name: str) -> Array:

@@ -101,7 +101,9 @@ class _ByTokens:
     def _gathered_if_few(self, of_tokens: PartitionSpec, kernel: Placed) -> PartitionSpec:
         """One chunk with fewer tokens than classes is cheaper to gather than the kernel."""
         axis = self._ins[1].index("class")
-        chunk = self._call.options.chunk_size or default_chunk_size(self._platform)
+        chunk = self._call.options.chunk_size or default_chunk_size(
+            self._platform, kernel.shape[axis]
+        )
         if math.prod(self._tokens) > min(chunk, kernel.shape[axis] - 1):
             return of_tokens
         is_free = set(kernel.splits()[axis]).isdisjoint

@@ -83,6 +83,17 @@ def backward_merges(options: reference.NormOptions, call: Call) -> list[Merge]:
     return [summaries.sums(2) if options.centered else summaries.square_sums]
 
 
+def resume_from_total(
+    options: reference.NormOptions, call: Call, operands: Arrays, complete: Arrays
+) -> tuple[Signature, Call, Arrays, Arrays] | None:
+    """Once a fusion has written a split row's total, the plain norm does the rest."""
+    if "total" not in complete:
+        return None
+    own = {name: array for name, array in operands.items() if name in ROLES}
+    signature = (layer_norm if options.centered else rms_norm).forward.signature
+    return signature, call.replace(options=options), own | {"x": complete["total"]}, complete
+
+
 def _residuals(call: Call, operands: Arrays, varying: Collection[str]) -> list[str]:
     return ["x", *residuals_besides_input(call.options, operands)]
 

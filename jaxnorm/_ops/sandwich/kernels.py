@@ -9,7 +9,7 @@ from ...primitives.autodiff import Operation
 from ...primitives.call import Arrays, Call, Role, Signature
 from ...primitives.kernel import Kernel
 from .. import summaries
-from ..norm.kernels import rms_attributes
+from ..norm.kernels import resume_from_total, rms_attributes
 from . import reference
 
 _ROLES = {
@@ -27,6 +27,13 @@ def _residuals(call: Call, operands: Arrays, varying: Collection[str]) -> list[s
     return ["total", "x_rstd", "rstd", *(name for name in operands if name != "residual")]
 
 
+def _resume(call: Call, operands: Arrays, written: Arrays) -> Any:
+    """The total needs the first norm's summary."""
+    complete = {name: written[name] for name in ("total", "x_rstd") if name in written}
+    is_known = "merged0" in operands
+    return resume_from_total(call.options.outer, call, operands, complete) if is_known else None
+
+
 class _Backward(Kernel):
     def __call__(self, call: Call, operands: Arrays) -> Arrays:
         """A y without a cotangent is too rare for the kernel to test for."""
@@ -41,6 +48,7 @@ _forward = Signature(
     definition=reference.forward,
     attributes=_attributes,
     merges=lambda call: [summaries.mean_square] * 2,
+    resume=_resume,
 )
 _backward = _forward.backward(reference.backward, merges=lambda call: [summaries.square_sums] * 2)
 sandwich = Operation(Kernel(_forward), _Backward(_backward), _residuals)

@@ -5,10 +5,10 @@ few axes and no parameter is expanded over rows. common/ffi/row_call.h is the ot
 """
 
 import dataclasses
-import functools
 import itertools
 import math
 from collections.abc import Hashable, Mapping, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -107,7 +107,6 @@ def _numbering(call: Call, rows: Rows, layout: _Layout, shape: Shape) -> Array:
 
 def launch(signature: Signature, call: Call, rows: Rows, operands: Arrays) -> Arrays:
     """The call's results, from its kernel. `call.operands` gives the operands' order."""
-    assert signature.target
     first = operands[call.operands[0]]
     shape, real = first.shape, arithmetic_type(first.dtype)
     layout = _plan_layout(signature, call, rows, {name: a.shape for name, a in operands.items()})
@@ -135,13 +134,24 @@ def launch(signature: Signature, call: Call, rows: Rows, operands: Arrays) -> Ar
         layout.collapse(shape), walk_axis=layout.walk_axis, sums=len(sums), input_bytes=sum(inputs)
     )
     wanted = dict(zip((slot.name for slot in written), types, strict=True))
-    run = functools.partial(
-        custom_call, signature.target, workspace=jax.ShapeDtypeStruct((size,), real)
-    )
-    attributes = {"walk_axis": np.int64(layout.walk_axis), **signature.attributes(call.options)}
+
+    def run(signature: Signature, call: Call, given: Arrays, wanted: Any, **more: Any) -> Arrays:
+        assert signature.target
+        attributes = {"walk_axis": np.int64(layout.walk_axis), **signature.attributes(call.options)}
+        results = custom_call(
+            signature.target,
+            given,
+            wanted,
+            workspace=jax.ShapeDtypeStruct((size,), real),
+            attributes=attributes | more,
+            overwrites=signature.overwrites,
+        )
+        return dict(zip(wanted, results, strict=True))
+
     if rows.are_split and signature.merges:
-        results = split_rows.launch(run, signature, call, rows, given, wanted, attributes)
+        results = split_rows.launch(run, signature, call, rows, given, wanted)
     else:
-        results = run(given, wanted, attributes=attributes, overwrites=signature.overwrites)
-    pairs = zip(written, results, strict=True)
-    return signature.fit(call, {s.name: result.reshape(s.shape_in(shape)) for s, result in pairs})
+        results = run(signature, call, given, wanted)
+    return signature.fit(
+        call, {s.name: results[s.name].reshape(s.shape_in(shape)) for s in written}
+    )
