@@ -8,6 +8,7 @@ Nothing here knows a particular operation: those are in `_ops/`.
     autodiff.py      a forward and a backward kernel as one differentiable operation
     linear.py        a value that `linear_transpose` treats as another formula for it
     mapping.py       the same mapped axes for a function and its derivative rule
+    unshared.py      a barrier between matrix products with the same input
     lowering.py      the choice between a kernel and its definition in plain JAX
     record.py        what `explain` reads
     uint64.py        64-bit indices, for dropout masks

@@ -193,15 +193,18 @@ def lower_partitioned(
             module_context=module.replace(axis_context=context), avals_in=ins, avals_out=outs
         )
         results = mlir.lower_fun(partitioned)(plain, *values)
+    described = f"{label} {ins} {outs} {count}".encode()
+    name, operation = hashlib.sha256(described + _source_digest()).hexdigest(), results[0].owner
+    # One of JAX's flags leaves the callback's name out of the cache's key. This stays in it.
+    operation.attributes["jaxnorm.name"] = ir.StringAttr.get(name)
     with contextlib.suppress(AttributeError, KeyError):
-        _name_callback(module, results[0].owner, f"{label} {ins} {outs} {count}")
+        _name_callback(module, operation, name)
     pairs = zip(results, ctx.avals_out, strict=True)
     return [_mlir.lower_with_sharding_in_types(ctx, result, aval) for result, aval in pairs]
 
 
-def _name_callback(module: Any, operation: Any, label: str) -> None:
+def _name_callback(module: Any, operation: Any, name: str) -> None:
     """JAX names it by its address, which makes each process miss the persistent cache."""
-    name = hashlib.sha256(label.encode() + _source_digest()).hexdigest()
     callbacks = custom_partitioning._sharding_callbacks
     own = callbacks[operation.attributes["backend_config"].value.encode()]
     module.add_keepalive(callbacks.setdefault(name.encode(), own))

@@ -9,6 +9,7 @@ from harness import each
 import jaxnorm
 
 steps = pytest.importorskip("benchmarks.steps", exc_type=ImportError)
+heads, split_rows = map(pytest.importorskip, ("benchmarks.heads", "benchmarks.split_rows"))
 step_cases, whole_models = steps.step_cases, steps.whole_models
 
 
@@ -81,3 +82,18 @@ def test_the_command_times_and_tables_what_is_asked(cpu, capsys):
 def test_a_pattern_without_models_is_refused(pattern):
     with pytest.raises(SystemExit):
         steps.main(["--only", pattern])
+
+
+def test_the_heads_are_timed_and_their_errors_measured(cpu, capsys):
+    heads.main(["--shape", "64", "16", "100", "--seconds", "0"])
+    times, errors = capsys.readouterr().out.strip().split("\n\n")[1:]
+    assert "64 × 16 × 100" in times
+    assert (
+        max(float(cell) for row in errors.splitlines()[2:] for cell in row.split("|")[2:5]) < 0.01
+    )
+
+
+@pytest.mark.exhaustive
+def test_split_rows_are_timed_at_each_width(kernels, capsys):
+    split_rows.main(["--values", "65536"])
+    assert capsys.readouterr().out.count("32064") == 4

@@ -31,7 +31,8 @@ def test_two_processes_train_to_the_same_loss_as_one(cpu):
     workers = [subprocess.Popen([*command, index], **options, **pipes) for index in "01"]
     try:
         want = cpu.watch(lambda: training.losses(jax.jit(training.step), *training.initial(), 4))
-        stock = losses(*tiny("qwen3"))
+        with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+            stock = losses(*tiny("qwen3"))
         outputs = [worker.communicate(timeout=600) for worker in workers]
     finally:
         for worker in workers:
@@ -45,9 +46,11 @@ def test_two_processes_train_to_the_same_loss_as_one(cpu):
         np.testing.assert_allclose(report["fused"], stock, 1e-4)
 
 
-def test_the_persistent_cache_serves_a_second_process_and_only_the_same_call(tmp_path):
+@pytest.mark.parametrize("flag", ["0", "1"])
+def test_the_persistent_cache_serves_a_second_process_and_only_the_same_call(tmp_path, flag):
+    settings = {"JAX_PLATFORMS": "cpu", "JAX_REMOVE_CUSTOM_PARTITIONING_PTR_FROM_CACHE_KEY": flag}
     for order, hit in ((1, False), (-1, True)):
-        done = run_python("tests/support/process_cache.py", tmp_path, order, JAX_PLATFORMS="cpu")
+        done = run_python("tests/support/process_cache.py", tmp_path, order, **settings)
         report = json.loads(done.stdout)
         assert {"one device", "explicit", "shard_map", "epsilon"} < set(report["calls"])
         for name, call in report["calls"].items():
