@@ -71,7 +71,7 @@ def _row(name: str, width: int, values: int) -> list[str]:
     (stock, kinds), rows = _STOCK[name], values // width
     dtype = jnp.bfloat16 if timing.on_gpu() else jnp.float32
     x = jax.random.normal(jax.random.key(0, impl="rbg"), (rows, width), dtype)
-    arrays = {"x": x, "p": jnp.ones(width), "l": jnp.arange(rows) % width}
+    arrays = {"x": x, "p": jnp.ones((1, width)), "l": jnp.arange(rows) % width}
     args = [arrays[kind].copy() for kind in kinds]
     # A residual's gradient is x's own, so it counts once.
     varying = [0, *(index for index, kind in enumerate(kinds) if kind == "p")]
@@ -82,7 +82,7 @@ def _row(name: str, width: int, values: int) -> list[str]:
 
     calls = itertools.product([partial(ours, "native"), stock, partial(ours, "xla")], inputs.MODES)
     with ThreadPoolExecutor() as pool:
-        programs = pool.map(lambda call: inputs.program(*call, args, varying), calls)
+        programs = pool.map(lambda call: inputs.program(call[0], call[1], args, varying), calls)
     times = [
         f"{1e6 * time.seconds:.0f}" for time in timing.measure(dict(enumerate(programs))).values()
     ]
@@ -94,7 +94,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--values", type=int, default=2 ** (26 if timing.on_gpu() else 22))
     values = parser.parse_args(argv).values
     with mock.patch.object(Rows, "_over_shards", lambda rows, _, array: _exchanged(array)):
-        lines = [_row(*case, values) for case in itertools.product(_STOCK, _WIDTHS)]
+        lines = [_row(name, width, values) for name in _STOCK for width in _WIDTHS]
     print(f"{jax.devices()[0].device_kind}, jax {jax.__version__}.", end="\n\n")
     heads = ["µs, forward / with backward", "local width", "kernels", "XLA", 'implementation="xla"']
     print(report.markdown([heads, *lines]))

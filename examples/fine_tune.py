@@ -5,6 +5,7 @@ The model is Hugging Face's distilbert/distilgpt2 (Apache 2.0). Both runs differ
 
 from collections.abc import Callable
 from pydoc_data.topics import topics
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -49,7 +50,8 @@ def fine_tune(head: Head, model: GPT2, batch: np.ndarray) -> dict[str, float]:
         return jax.tree.map(lambda p, g: p - LEARNING_RATE * g, state, gradients), value
 
     compiled = step.lower(state, batch).compile()
-    numbers = {"temporary MiB": compiled.memory_analysis().temp_size_in_bytes / 2**20}
+    memory: Any = compiled.memory_analysis()
+    numbers = {"temporary MiB": memory.temp_size_in_bytes / 2**20}
     for index in range(1, STEPS + 1):
         state, numbers[f"loss at step {index}"] = compiled(state, batch)
     return numbers

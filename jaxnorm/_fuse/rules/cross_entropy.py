@@ -118,10 +118,12 @@ def own_cross_entropy(search: Search, node: Node) -> None:
         return {n: loss if name == "loss" else terms.logsumexp for name, n in own.results.items()}
 
     need(labels.span == rows_of(like))
-    found = ([own.results[name]] if name in own.results else [] for name in Terms._fields)
+    losses, totals = ([own.results[name]] if name in own.results else [] for name in Terms._fields)
     unignored = options._replace(ignore_index=None)
     search.token_losses.append(
-        TokenLoss(node, logits, like, unignored, nodes_of(labels), labels_in, finish, *found, None)
+        TokenLoss(
+            node, logits, like, unignored, nodes_of(labels), labels_in, finish, losses, totals, None
+        )
     )
 
 

@@ -48,7 +48,9 @@ def _site(search: Search, product: Node, loss: TokenLoss) -> Site:
         arrays, labels = projection.arrays(read, loss.like), loss.labels(read)
         zero = jnp.zeros_like(labels, real) + jnp.zeros_like(arrays["x"][..., 0], real)
         zeros = Terms(zero, zero)
-        transposed = jax.linear_transpose(lambda *a: value(*a, zeros), zeros, zero)
+        transposed = jax.linear_transpose(
+            lambda terms, square: value(terms, square, zeros), zeros, zero
+        )
         constant = value(zeros, zero, zeros)
         weights, dsquare = transposed(jnp.ones_like(constant))
         found = bind(

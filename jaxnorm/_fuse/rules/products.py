@@ -74,8 +74,10 @@ def joint_projection(search: Search, product: Node) -> Site:
         )
         results = {}
         for part, own, own_bias in zip(parts, parts_of(read.values[kernel]), biases, strict=True):
+            left, right = unshared(rows, own)
             y = lax.dot_general(
-                *unshared(rows, own),
+                left,
+                right,
                 (((rows.ndim - 1,), (0,)), ((), ())),
                 options["precision"],
                 options["preferred_element_type"],

@@ -1,8 +1,8 @@
 """Logits that are `x @ kernel + bias`, of which a loss may take only some tokens."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from jax import Array, lax
+from jax import lax
 
 from ..matching import need
 from ..node import FLOATS, Node
@@ -26,7 +26,7 @@ class Projection(NamedTuple):
         kernel = self.transposed.node.inputs[0] if self.transposed else self.kernel
         return [self.x, kernel, *nodes_of(self.bias)]
 
-    def arrays(self, read: Reader, like: Node) -> dict[str, Array | None]:
+    def arrays(self, read: Reader, like: Node) -> dict[str, Any]:
         x, kernel = (read.values[node] for node in self.operands()[:2])
         if self.transposed:
             kernel = kernel.astype(self.transposed.dtype).astype(self.kernel.dtype)

@@ -35,7 +35,7 @@ class _Shifted(NamedTuple):
 
 
 def _shifted(v: View, rows: Span) -> _Shifted:
-    shifts = []
+    shifts: list[View] = []
     while (pair := attempt(difference, v)) and pair[0].is_full and pair[1].span == rows:
         v, shifts = pair[0], [pair[1], *shifts]
     return _Shifted(v, shifts)
@@ -65,7 +65,9 @@ def _picked(pick: Pick, logit: Array, is_valid: Array) -> Array:
     if pick.outside == "nearest":
         return logit
     return jnp.where(
-        is_valid, logit, lax.stop_gradient(logit) if pick.outside == "stopped" else pick.outside
+        is_valid,
+        logit,
+        lax.stop_gradient(logit) if pick.outside == "stopped" else float(pick.outside),
     )
 
 

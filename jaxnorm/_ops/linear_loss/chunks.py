@@ -62,11 +62,11 @@ def _gradient_scale(call: Call, arrays: Arrays) -> Array | float:
     half = jnp.finfo(jnp.float16)
     if call.options.product != "float16" or arrays.keys().isdisjoint(WEIGHTS):
         return 1.0
-    logit = float(half.max)
+    logit: Array | float = float(half.max)
     if "bias" in arrays:
         logit += _largest(arrays["bias"].astype(jnp.float32))
     logsumexp = jnp.minimum(logit, call.options.loss.soft_cap or math.inf) + math.log(2**31)
-    factors = {"dloss": 1, "dlogsumexp": 1, "dsquare": 2 * logsumexp}
+    factors: dict[str, Any] = {"dloss": 1, "dlogsumexp": 1, "dsquare": 2 * logsumexp}
     bound = sum(_largest(arrays[name]) * factors[name] for name in WEIGHTS if name in arrays)
     return lax.stop_gradient(float(half.max) / 2 / jnp.maximum(bound, 2.0**-100))
 

@@ -32,7 +32,7 @@ def definition(
         total = found["logsumexp"]
         slope = 2 * dsquare * jnp.where((dsquare == 0) & jnp.isnan(total), 0, total)
         dlogsumexp = slope if dlogsumexp is None else dlogsumexp + slope
-    saved = (found[name] for name in ("maximum", "log_sum", "mass"))
+    saved = found["maximum"], found["log_sum"], found["mass"]
     return found | soft_reference.backward(rows, options, logits, hot, *saved, dloss, dlogsumexp)
 
 

@@ -29,7 +29,7 @@ def _residuals(call: Call, operands: Arrays, varying: Collection[str]) -> list[s
 
 def _resume(call: Call, operands: Arrays, written: Arrays) -> Any:
     """The total needs the first norm's summary."""
-    complete = {name: written[name] for name in ("total", "x_rstd") if name in written}
+    complete: Arrays = {name: written[name] for name in ("total", "x_rstd") if name in written}
     is_known = "merged0" in operands
     return resume_from_total(call.options.outer, call, operands, complete) if is_known else None
 
