@@ -53,7 +53,7 @@ def _softmax(x: Array) -> Array:
 
 def _cross_entropy(x: Array, labels: Array) -> Array:
     z = _shifted(x)
-    own = jnp.where(jnp.arange(x.shape[-1]) == labels[:, None], z, 0)
+    own = jnp.where(jnp.arange(x.shape[-1])[None] == labels[:, None], z, 0)
     total, own = _exchanged((jnp.exp(z).sum(-1), own.sum(-1)))
     return jnp.log(total) - own
 

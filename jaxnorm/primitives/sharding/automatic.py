@@ -48,13 +48,13 @@ def lower(ctx: Context, partitioner: Partitioner, label: str, values: Sequence[A
             with jax.enable_x64(x64):
                 return program(*shards[:operand_count])
 
-        specs = out_specs, (*in_specs, *(own.spec for own in probe))
+        sides = out_specs, (*in_specs, *(own.spec for own in probe))
         whole = (
             _whole_mesh(outer, dict(zip(free, probe[0].splits(), strict=True)), mesh)
             if outer
             else mesh
         )
-        return whole, on_shard, *jax.tree.map(partial(NamedSharding, mesh), specs)
+        return whole, on_shard, *jax.tree.map(partial(NamedSharding, mesh), sides)
 
     # On several devices, JAX takes only the types from this function.
     types = [(aval.shape, aval.dtype) for aval in ctx.avals_out]
