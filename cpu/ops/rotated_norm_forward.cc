@@ -20,7 +20,7 @@ void walk_rows(RowWalk<Real, 1>& walk, const RotatedNormForward& fused) {
       const auto z = [=, x = xs(tile), scale = scales(tile)](auto at) {
         return standardize(at(x)) * scale(at);
       };
-      walk.write(norm.y, tile, rotator.rotated(tile, z));
+      rotator.rotate(tile, z, [&](auto y) { walk.write(norm.y, tile, y); });
     });
   }
 }

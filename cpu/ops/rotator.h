@@ -16,11 +16,19 @@ class Rotator {
   Rotator(const auto& walk, const Rotation& rotation)
       : rotation_(rotation), cos_(walk, rotation.cos), sin_(walk, rotation.sin) {}
 
-  // These go from one function of a place to another.
-  auto rotated(Tile tile, auto z) {
-    return [z = row(), partner = partners(tile, z), cos = cos_(tile), sin = sin_(tile)](auto at) {
-      return at(z) * at(cos) + partner(at) * at(sin);
+  // These go from one function of a place to another. The first hands it to `consume`.
+  void rotate(Tile tile, auto z, auto consume) {
+    const auto with = [&, cos = cos_(tile), sin = sin_(tile)](auto own, auto partner) {
+      consume([=](auto at) { return own(at) * at(cos) + partner(at) * at(sin); });
     };
+    const int half = rotation_.pairs;
+    if (rotation_.interleaved || half % kLanes<Real>)
+      return with([z = row()](auto at) { return at(z); }, partners(tile, z));
+    // Whole vectors are partners, and computing each twice is quicker than storing it.
+    with(z, [=](auto at) {
+      const Place<Real, true> other{at.index < half ? at.index + half : at.index - half};
+      return at.index < 2 * half ? z(other) : Vector<Real>{};
+    });
   }
 
   auto transposed(Tile tile, auto dy) {
