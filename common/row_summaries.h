@@ -34,11 +34,16 @@ struct SummaryArray {
   template <typename Real, typename Summary>
   JAXNORM_INLINE void store(int64_t index, const Summary& summary) const {
     static_assert(sizeof(Summary) <= kMaxSummarySize * sizeof(Real));
-    struct alignas(16) Place {
+    struct Place {
       Real numbers[kMaxSummarySize];
     } place{};
+    struct alignas(16) Vectors : Place {};
     memcpy(&place, &summary, sizeof summary);
-    at<Place>(index) = place;
+    if (reinterpret_cast<uintptr_t>(data) % alignof(Vectors) == 0) {
+      at<Vectors>(index) = {place};
+    } else {
+      at<Place>(index) = place;
+    }
   }
 };
 

@@ -201,7 +201,8 @@ class PipelinedRows {
 
   // The whole warp calls it.
   JAXNORM_DEVICE void write(const Buffer& result, const Fragment& values) const {
-    if (join() == Join::kWorkspace && plan_.of_tiles) return;  // The last launch writes it.
+    // The last launch writes it. For a split row that is this one, so that the next can read it.
+    if (join() == Join::kWorkspace && plan_.of_tiles && !plan_.layout.split.wanted) return;
     Types::with(result.dtype, [&]<typename T>(T) {
       T* const target = result.as<T>() +
                         (Op::kTraits.pitched ? result.pitched(offset_, first_column()) : offset_);

@@ -8,6 +8,7 @@
 #include <sys/un.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cstdio>
 #include <cstdlib>
 #include <deque>
@@ -70,6 +71,14 @@ class Attributes {
     list = {sizeof list, nullptr, std::ssize(names_), types_.data(), names_.data(), values_.data()};
   }
 
+  // Whether the call stops at a split row's summary, its last result.
+  bool stops_early() const {
+    const auto ends = [](const Entry& e) {
+      return e.name == "results" && e.value.ends_with("summary");
+    };
+    return std::ranges::any_of(entries_, ends);
+  }
+
   XLA_FFI_Attrs list;
 
  private:
@@ -118,6 +127,14 @@ class Buffers {
     }
   }
 
+  // All but the summary and the workspace: the call need not write them.
+  void zero_other_results() {
+    for (size_t i = 0; i + 2 < entries_.size(); ++i) {
+      const std::string zeros(entries_[i].bytes, 0);
+      Backend::copy(entries_[i].buffer.data, zeros.data(), zeros.size());
+    }
+  }
+
   // All but the workspace.
   void write_contents() const {
     for (size_t i = 0; i + 1 < entries_.size(); ++i) {
@@ -152,6 +169,7 @@ void serve_one(const std::string& target) {
   Buffers<Backend, XLA_FFI_Args, XLA_FFI_ArgType_BUFFER> operands;
   Buffers<Backend, XLA_FFI_Rets, XLA_FFI_RetType_BUFFER> results;
   operands.read_contents();
+  if (attributes.stops_early()) results.zero_other_results();
 
   std::string error = "there is no such target";
   for_each_target([&]<typename Read>(const std::string& name, Read) {

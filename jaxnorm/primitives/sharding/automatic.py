@@ -44,8 +44,9 @@ def lower(ctx: Context, partitioner: Partitioner, label: str, values: Sequence[A
         program, in_specs, out_specs = with_exchanges(*chosen, given, wanted, mesh.shape)
 
         def on_shard(*shards: Array) -> Sequence[Array]:
-            # XLA may trace it on a thread of its own, which lacks the caller's `enable_x64`.
-            with jax.enable_x64(x64):
+            # XLA may trace it on a thread of its own, which lacks the caller's `enable_x64`. On the
+            # caller's, a mesh with explicit axes would add shardings to one device's program.
+            with jax.enable_x64(x64), jax.sharding.use_abstract_mesh(AbstractMesh((), ())):
                 return program(*shards[:operand_count])
 
         sides = out_specs, (*in_specs, *(own.spec for own in probe))
