@@ -120,7 +120,7 @@ def _lower(signature: Signature, platform: str, ctx: Context, *values: Any, call
         run = Signature.evaluate if reason else dispatch.launch
         # A single row does not stay on chip: XLA spreads it over several blocks, and launches a
         # kernel for each reduction.
-        stay_on_chip = bool(xla_wins) and first.size > first.shape[-1]
+        stay_on_chip = bool(xla_wins) and not call.across and first.size > first.shape[-1]
         rows = Rows(first.shape, call.axes, call.across, stay_on_chip)
         return run(signature, call, rows, operands)
 
@@ -130,4 +130,5 @@ def _lower(signature: Signature, platform: str, ctx: Context, *values: Any, call
 
     if reason:  # XLA partitions a definition by itself.
         return mlir.lower_fun(positional)(ctx, *values)
-    return partitioning.lower(ctx, ByRows(ctx, signature, call, entry), positional, entry, values)
+    by_rows = ByRows(ctx, signature, call, entry, may_choose)
+    return partitioning.lower(ctx, by_rows, positional, entry, values)

@@ -142,9 +142,11 @@ def test_it_forms_only_the_products_that_are_needed(kernels, reduction, argnums,
 
     head = draw((10, 11))
     step = loss if argnums is None else jax.value_and_grad(loss, argnums)
-    assert jax.jit(step).lower(head.x, head.kernel).as_text().count("dot_general") == products
+    copies = 1 if kernels.name == "cpu" else 2  # A GPU's first chunk is outside the loop.
+    text = jax.jit(step).lower(head.x, head.kernel).as_text()
+    assert text.count("dot_general") == copies * products
     calls = kernel_calls(step, head.x, head.kernel)
-    assert sum("dlogits" in results for *_, results in calls) == (argnums is not None)
+    assert sum("dlogits" in results for *_, results in calls) == copies * (argnums is not None)
 
 
 @each("reduction", ["mean", "none"])

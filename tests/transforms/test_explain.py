@@ -117,7 +117,26 @@ def test_a_gpu_leaves_a_decoders_norms_to_xla():
         assert uses_a_kernel(lambda x, f=function: jax.vjp(f, x), (8, 4096))
 
 
-def test_the_reason_for_that_is_given(cuda):
+@pytest.mark.skipif(not library.LIBRARIES["cuda"].module, reason="needs the CUDA kernels")
+def test_a_gpu_leaves_short_split_rows_of_a_residual_rms_norm_to_xla():
+    mesh = jax.sharding.AbstractMesh((2,), ("a",), (jax.sharding.AxisType.Explicit,))
+
+    def kernels(function, width, spec=(None, "a"), **keywords):
+        sharding = jax.NamedSharding(mesh, jax.P(*spec))
+        step = jax.grad(lambda x: function(x, x, **keywords)[0].sum())
+        with jax.sharding.use_abstract_mesh(mesh):
+            traced = jax.jit(step).trace(
+                jax.ShapeDtypeStruct((256, width), BF16, sharding=sharding)
+            )
+            return traced.lower(lowering_platforms=("cuda",)).as_text().count("@jaxnorm_")
+
+    assert kernels(jaxnorm.add_rms_norm, 1024) == 0
+    assert kernels(jaxnorm.add_rms_norm, 1024, ("a",)) == 2
+    assert kernels(jaxnorm.add_rms_norm, 1024, implementation="native") == 4
+    assert kernels(jaxnorm.add_rms_norm, 4096) == kernels(jaxnorm.add_layer_norm, 1024) == 4
+
+
+def test_the_reason_for_leaving_a_call_to_xla_is_given(cuda):
     (row,) = jaxnorm.explain(jaxnorm.rms_norm, normal((8, 4096), BF16))
     assert (row.implementation, row.reason) == ("xla", "XLA is faster on up to 64 rows")
 

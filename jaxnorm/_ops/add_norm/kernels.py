@@ -3,6 +3,8 @@
 from collections.abc import Collection
 from typing import Any
 
+from jax.export import is_symbolic_dim
+
 from ...primitives.autodiff import Operation
 from ...primitives.call import Arrays, Call, Signature
 from ...primitives.kernel import Kernel
@@ -13,6 +15,7 @@ from . import reference
 from .reference import AddNormOptions
 
 _ROLES = dropout.ROLES | norm.ROLES
+_SHORT_SPLIT_ROW = 512  # On each device.
 
 
 def _attributes(options: AddNormOptions) -> dict[str, Any]:
@@ -54,6 +57,16 @@ class _Backward(Kernel):
         return gradients | {"dx": gradients["dresidual"]}
 
 
+def _why_xla_wins(call: Call, first: Any) -> str:
+    """benchmarks/split_rows.py measures the split rows."""
+    options, width = call.options.norm, first.shape[-1]
+    plain = not (options.centered or options.activation or options.quantize)
+    is_short = not is_symbolic_dim(width) and width <= _SHORT_SPLIT_ROW
+    if call.across and plain and is_short and "key" not in call.operands:
+        return f"XLA is as fast on split rows of up to {_SHORT_SPLIT_ROW} values"
+    return norm.why_xla_wins(options, call, first)
+
+
 def _resume(call: Call, operands: Arrays, written: Arrays) -> Any:
     complete = {name: array for name, array in written.items() if name == "total"}
     return norm.resume_from_total(call.options.norm, call, operands, complete)
@@ -66,7 +79,7 @@ def _declare(name: str) -> Operation:
         roles=_ROLES,
         definition=reference.forward,
         attributes=_attributes,
-        why_xla_wins=lambda call, x: norm.why_xla_wins(call.options.norm, call, x),
+        why_xla_wins=_why_xla_wins,
         merges=lambda call: norm.merges(call.options.norm, call),
         resume=_resume,
     )

@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
+import jax
+
 from .. import record
 from ..call import Call, Shape, Signature
 from ..compat import Context
@@ -13,8 +15,13 @@ from .specs import Placed, cheapest_spec, shared_axes, spec_for, unsplit
 
 
 class ByRows:
-    def __init__(self, ctx: Context, signature: Signature, call: Call, entry: record.Entry) -> None:
+    """If it `may_choose`, split rows take the definition where XLA is faster on a shard."""
+
+    def __init__(
+        self, ctx: Context, signature: Signature, call: Call, entry: record.Entry, may_choose: bool
+    ) -> None:
         self._signature, self._call, self._entry = signature, call, entry
+        self._may_choose, self._dtype = may_choose, ctx.avals_in[0].dtype
         self._ins = [aval.shape for aval in ctx.avals_in]
         self._outs = [aval.shape for aval in ctx.avals_out]
         self.label = f"{signature.name} {signature.overwrites} {call}"
@@ -38,10 +45,15 @@ class ByRows:
         spec = cheapest_spec(given, wanted, call.axes) if wanted else given[0].spec
         spec = unsplit(spec, shape, signature.whole_axes)
         rows = ShardRows(shape, call.axes, spec, mesh.shape, call.across)
-        if reason := rows.why_plain(signature):
+        reason = rows.why_plain(signature)
+        if self._may_choose and rows.are_split and not reason:
+            own = [-(-size // rows.shards(axis)) for axis, size in enumerate(shape)]
+            shard = jax.ShapeDtypeStruct(own, self._dtype)
+            reason = signature.why_xla_wins(call.replace(across=rows.across), shard)
+        if reason:
             self._entry.update("xla", reason)
         return Split(
-            partial(run_on_shard, signature, call, rows, self._ins),
+            partial(run_on_shard, signature, call, rows, self._ins, bool(reason)),
             [spec_for(own, shape, spec) for own in self._ins],
             [spec_for(own, shape, spec) for own in self._outs],
         )

@@ -72,7 +72,12 @@ class ShardRows(Rows):
 
 
 def run_on_shard(
-    signature: Signature, call: Call, rows: ShardRows, shapes: Sequence[Shape], *arrays: Array
+    signature: Signature,
+    call: Call,
+    rows: ShardRows,
+    shapes: Sequence[Shape],
+    is_plain: bool,
+    *arrays: Array,
 ) -> list[Array]:
     """`shapes` are those of the whole operands."""
     # Padding must add nothing to a parameter's gradient.
@@ -89,7 +94,7 @@ def run_on_shard(
     def on_own_part(call: Call, operands: Arrays) -> Arrays:
         return launch(signature, call, rows, operands)
 
-    if rows.why_plain(signature):
+    if is_plain:
         results = signature.evaluate(local, rows, operands)
     elif rows.are_split:
         results = signature.across_shards(on_own_part, rows, local, operands)
