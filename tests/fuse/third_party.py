@@ -90,7 +90,9 @@ def test_transformers(kernels, monkeypatch, name):
         losses = optax.softmax_cross_entropy_with_integer_labels(logits, TOKENS)
         return losses.mean(where=PRESENT > 0), ()
 
-    prove(kernels, loss, random_like(model.params_shape_tree), expected | {"cross_entropy": 1})
+    prove(
+        kernels, loss, random_like(model.params_shape_tree), expected | {"linear_cross_entropy": 1}
+    )
 
 
 def test_diffusers(kernels):
@@ -135,5 +137,5 @@ def test_keras(kernels, monkeypatch, tmp_path):
         return losses.mean(), [*filter(is_float, new_state)]
 
     norms = ["batch_norm", "group_norm", "add_layer_norm", "rms_norm"]
-    expected = Counter([*norms, "softmax", "bias_act_dropout", "cross_entropy"])
+    expected = Counter([*norms, "softmax", "bias_act_dropout", "linear_cross_entropy"])
     prove(kernels, loss, random_like([v.value for v in model.trainable_variables]), expected)
