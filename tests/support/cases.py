@@ -172,7 +172,7 @@ def _textbook_with_given_stats(x, scale, mean, root):
 
 def _packed_gate(x, up, bias, **keywords):
     # On an explicit mesh, `concatenate` refuses a replicated operand beside a sharded one.
-    halves = up + jnp.zeros_like(x), x + jnp.zeros_like(up)
+    halves = up + 0 * x, x + 0 * up
     packed, bias = jnp.concatenate(halves, -1), bias[None, None]
     return (biased_gate(packed, None, bias, activation="gelu", up_first=True, **keywords),)
 
