@@ -60,9 +60,8 @@ class _Backward(Kernel):
 def _why_xla_wins(call: Call, first: Any) -> str:
     """benchmarks/split_rows.py measures the split rows."""
     options, width = call.options.norm, first.shape[-1]
-    plain = not (options.centered or options.activation or options.quantize)
     is_short = not is_symbolic_dim(width) and width <= _SHORT_SPLIT_ROW
-    if call.across and plain and is_short and "key" not in call.operands:
+    if call.across and norm.is_plain_rms(options) and is_short and "key" not in call.operands:
         return f"XLA is as fast on split rows of up to {_SHORT_SPLIT_ROW} values"
     return norm.why_xla_wins(options, call, first)
 

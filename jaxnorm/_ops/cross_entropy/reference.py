@@ -17,6 +17,16 @@ class LossOptions(NamedTuple):
     soft_labels: bool = False
 
 
+def log_of_sum(total: Array) -> Array:
+    """NaN for a row of only -inf, whose exponentials sum to 0."""
+    return jnp.where(total > 0, jnp.log(total), jnp.nan)
+
+
+def half_gaps(z: Array, maximum: Array, below: Array) -> Array:
+    """`below / 2`. A logit's gap may overflow where a weighted mean of the gaps does not."""
+    return jnp.where(jnp.isinf(below), z / 2 - maximum / 2, below / 2)
+
+
 def _labeled(
     rows: Rows, options: LossOptions, logits: Array, labels: Array
 ) -> tuple[Array, Array, Array]:
@@ -36,9 +46,9 @@ def forward(rows: Rows, options: LossOptions, logits: Array, labels: Array) -> d
     z = capped(widen(logits), options.soft_cap)[0]
     below, maximum = below_maximum(rows, z)
     total = rows.sum(jnp.exp(below))
-    log_sum = jnp.where(total > 0, jnp.log(total), jnp.nan)
-    if options.smoothing:  # In halves: a logit's gap may overflow where the mean gap does not.
-        half = jnp.where(jnp.isinf(below), z / 2 - maximum / 2, below / 2)
+    log_sum = log_of_sum(total)
+    if options.smoothing:
+        half = half_gaps(z, maximum, below)
         own, mean = rows.sum(jnp.where(is_label, half, 0)), rows.sum(half / rows.size(z.dtype))
         gap = -2 * ((1 - options.smoothing) * own + options.smoothing * mean)
     else:

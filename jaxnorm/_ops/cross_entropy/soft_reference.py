@@ -5,7 +5,7 @@ from jax import Array
 
 from ...primitives.axes import Rows, widen
 from ..softmax.reference import below_maximum, capped
-from .reference import LossOptions
+from .reference import LossOptions, half_gaps, log_of_sum
 
 
 def _target(rows: Rows, options: LossOptions, labels: Array) -> Array:
@@ -22,9 +22,8 @@ def forward(rows: Rows, options: LossOptions, logits: Array, labels: Array) -> d
     z, target = capped(widen(logits), options.soft_cap)[0], _target(rows, options, labels)
     below, maximum = below_maximum(rows, z)
     total, mass = rows.sum(jnp.exp(below)), rows.sum(target)
-    log_sum = jnp.where(total > 0, jnp.log(total), jnp.nan)
-    # In halves: a logit's gap may overflow where the weighted one does not.
-    half = _unless_absent(jnp.where(jnp.isinf(below), z / 2 - maximum / 2, below / 2), z, target)
+    log_sum = log_of_sum(total)
+    half = _unless_absent(half_gaps(z, maximum, below), z, target)
     return {
         "loss": mass * log_sum - 2 * rows.sum(target * half),
         "logsumexp": maximum + log_sum,

@@ -7,6 +7,7 @@ from ...primitives.axes import Rows, widen
 from ...primitives.call import Arrays, Call, Launch, Summary
 from .. import summaries
 from ..softmax.reference import capped
+from .reference import log_of_sum
 
 _UNKNOWN, _IGNORED = -1, -2
 
@@ -41,7 +42,7 @@ def merge_with_label(rows: Rows, own: Summary, call: Call, operands: Arrays) -> 
 
 def _statistics(summary: Summary) -> Arrays:
     maximum, total = summary[:2]
-    log_sum = jnp.where(total > 0, jnp.log(total), jnp.nan)
+    log_sum = log_of_sum(total)
     return {"maximum": maximum, "log_sum": log_sum, "logsumexp": maximum + log_sum}
 
 

@@ -40,6 +40,5 @@ packed = _declare(
     reference.packed_backward,
     definition=reference.packed_forward,
     roles={"packed": Role.FULL, "y": Role.HALF} | _BIASES,
-    across_shards=lambda launch, rows, call, operands: launch(call, operands),
     whole_axes=(-2,),
 )

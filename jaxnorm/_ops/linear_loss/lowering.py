@@ -20,7 +20,7 @@ from ...primitives.lowering import why_plain
 from ...primitives.sharding import partitioning
 from ...primitives.sharding.partitioner import Names, Split
 from ...primitives.sharding.shard import ShardRows
-from ...primitives.sharding.specs import Placed, common_spec, splits_of
+from ...primitives.sharding.specs import Placed, common_leading_spec, splits_of
 from .chunks import default_chunk_size, in_chunks
 from .kernels import WEIGHTS, with_gradient
 from .layout import axis_names, on_automatic_axes
@@ -84,7 +84,7 @@ class _ByTokens:
             for name, array in zip(self._call.operands, given, strict=True)
             if name not in SHARED
         )
-        spec = common_spec([Placed(tokens, PartitionSpec(*a.spec.partitions[:rank])) for a in own])
+        spec = common_leading_spec(tokens, [array.spec for array in own])
         spec = self._gathered_if_few(spec, given[1])
         classes = self._classes(mesh, given[1], spec)
         entries = dict(zip(self._ins[0], spec, strict=False))

@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.interpreters import ad, batching
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.sharding import NamedSharding
 
 from ...primitives import compat
 from ...primitives.autodiff import without_zeros
@@ -21,8 +21,8 @@ from ...primitives.axes import arithmetic_type
 from ...primitives.call import Arrays, Call, Slot
 from ...primitives.kernel import define_primitive
 from ...primitives.lowering import register_platforms
-from ...primitives.sharding.partitioning import vary_alike
-from ...primitives.sharding.specs import Placed, common_spec
+from ...primitives.sharding.partitioning import explicit_mesh_of, vary_alike
+from ...primitives.sharding.specs import common_leading_spec
 from . import lowering
 from .kernels import LOSSES, WEIGHTS, with_gradient
 from .layout import on_automatic_axes, result_types
@@ -43,14 +43,11 @@ def linear_loss(
 def _with_tokens_alike(arrays: Arrays) -> Arrays:
     """On an explicit mesh, gives all arrays that mesh, and their tokens one sharding."""
     types, tokens = {name: jax.typeof(a) for name, a in arrays.items()}, arrays["labels"].shape
-    meshes = (aval.sharding.mesh for aval in types.values() if aval.sharding.mesh.explicit_axes)
-    if (mesh := next(meshes, None)) is None:
+    if (mesh := explicit_mesh_of(types.values())) is None:
         return arrays
     specs = {name: aval.sharding.spec for name, aval in types.items()}
     own = [name for name in _ORDER if name in arrays and name not in SHARED]
-    spec = common_spec(
-        [Placed(tokens, PartitionSpec(*specs[name].partitions[: len(tokens)])) for name in own]
-    )
+    spec = common_leading_spec(tokens, [specs[name] for name in own])
     specs |= dict.fromkeys(own, spec)
     return {name: jax.reshard(a, NamedSharding(mesh, specs[name])) for name, a in arrays.items()}
 

@@ -52,15 +52,20 @@ def residuals_besides_input(options: reference.NormOptions, operands: Collection
     return [*statistics, *(name for name in parameters if name in operands)]
 
 
+def is_plain_rms(options: reference.NormOptions) -> bool:
+    return not (options.centered or options.activation or options.quantize)
+
+
 def why_xla_wins(options: reference.NormOptions, call: Call, x: Any) -> str:
     """Small RMS norms, as in decoding, are faster in XLA's own code.
 
     In a CUDA graph, a custom call costs about a microsecond more than one of XLA's kernels. That
     matters in calls of a few microseconds. benchmarks/steps.py measures it.
     """
-    plain = not (options.centered or options.activation or options.quantize)
     inference = {slot.name for slot in call.results} <= {"y", "total"}
-    if not (plain and inference and call.axes == (-1,) and "key" not in call.operands):
+    if not (
+        is_plain_rms(options) and inference and call.axes == (-1,) and "key" not in call.operands
+    ):
         return ""
     *leading, width = x.shape
     if any(map(jax.export.is_symbolic_dim, x.shape)) or x.dtype != jax.dtypes.bfloat16:

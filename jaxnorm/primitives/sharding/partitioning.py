@@ -2,7 +2,7 @@
 
 import math
 import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -41,11 +41,15 @@ def zeros_of(first: Any, dtype: np.dtype, reduced_axes: tuple[int, ...]) -> Arra
     return lax.pcast(zeros, tuple(aval.manual_axis_type.varying), to="varying")
 
 
+def explicit_mesh_of(types: Iterable[Any]) -> Any:
+    """The first mesh among them that has explicit axes, or None."""
+    return next((sharding.mesh for sharding in map(_explicit_sharding, types) if sharding), None)
+
+
 def shard_alike(operands: Arrays) -> Arrays:
     """On an explicit mesh, gives all operands the call's sharding. The first has its shape."""
     first, *_ = types = [*map(jax.typeof, operands.values())]
-    meshes = (aval.sharding.mesh for aval in types if aval.sharding.mesh.explicit_axes)
-    if (mesh := next(meshes, None)) is None:
+    if (mesh := explicit_mesh_of(types)) is None:
         return operands
     spec = common_spec([Placed(aval.shape, aval.sharding.spec) for aval in types])
     return {

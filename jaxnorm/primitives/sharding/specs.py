@@ -1,7 +1,7 @@
 """The sharding of a call: one spec for its shape, which each array follows on the axes it has."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -64,6 +64,11 @@ def _of_activations(operands: Sequence[Placed]) -> list[Splits]:
 def common_spec(operands: Sequence[Placed]) -> PartitionSpec:
     """The first operand's, split further so that no other activation has to be gathered."""
     return _merge(_of_activations(operands))
+
+
+def common_leading_spec(shape: Shape, specs: Iterable[PartitionSpec]) -> PartitionSpec:
+    """The same for the leading axes of arrays, which have this shape."""
+    return common_spec([Placed(shape, spec_for(shape, shape, spec)) for spec in specs])
 
 
 def cheapest_spec(
