@@ -345,7 +345,8 @@ def _bind(
     ):
         inputs = Inputs(x, residual, x_bias, gate, randomness)
         total = bind_dropout(inputs, dropout_add, masking, settings.implementation)
-        wide = total.astype(x.dtype) if x.dtype == jnp.float64 else total
+        rounded = jax.lax.optimization_barrier(total)  # Or XLA gives the norm the unrounded sum.
+        wide = rounded.astype(x.dtype) if x.dtype == jnp.float64 else rounded
         settings = settings._replace(dtype=settings.dtype or x.dtype.name)
         y, stats = bind_norm(wide, parameters, axis, settings)
         return y, total, stats
