@@ -74,6 +74,8 @@ def _on_gpu(site: Site) -> Loss | None:
 
 def _on_cpu(site: Site) -> Loss | None:
     op, width = site.op, site.width
+    if site.plane > 1 and site.plane % 2:
+        return Loss("XLA is faster on channels-first planes of an odd size")
     if op in _CHANNEL_NORMS:
         return None
     if op == "bias_act_dropout":

@@ -64,6 +64,7 @@ class Site:
     anchor: Node  # The call takes its source line and name scope.
     x: View  # The main input.
     width: int = 0  # The number of values that are reduced together.
+    plane: int = 1  # A group norm's values behind its channel axis.
     operands: list[Node]  # All that `build` reads, the main one first.
     results: list[Node]  # The main one first.
     # Values that the kernel has anyway, such as a mean. Any of them may be left as it is written.

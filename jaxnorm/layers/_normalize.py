@@ -13,7 +13,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from .. import Stats, batch_norm, group_norm, instance_norm, layer_norm, rms_norm
+from .. import Stats, group_norm, instance_norm, layer_norm, rms_norm
+from .._ops.channel_norm import grouping
+from .._ops.channel_norm.replicas import NO_REPLICAS, replicas_of
+from .._ops.norm.api import bind_norm
+from .._ops.norm.settings import Settings, Unfused, settings_of
 from ._framework import INVALID, Activation, activate, result_type
 
 Axes = tuple[int, ...]
@@ -102,6 +106,26 @@ class Output(NamedTuple):
         return activate(y.astype(self.dtype), self.activation)
 
 
+def _settings(
+    epsilon: float, return_stats: bool, *, dtype: np.dtype, activation: Activation
+) -> tuple[Settings, Unfused]:
+    """For a batch norm, or a layer norm without parameters.
+
+    In a model, a ReLU or a modulation follows these. If the layer does not include that, a kernel
+    would part what XLA joins.
+    """
+    settings, unfused = settings_of(
+        epsilon=epsilon,
+        scale_offset=0.0,
+        activation=activation,
+        dtype=dtype,
+        return_stats=return_stats,
+        implementation=None,
+    )
+    options = settings.options._replace(joins_neighbors=activation is None)
+    return settings._replace(options=options), unfused
+
+
 def _over_channels(
     norm: Callable[..., Any], x: Array, output: Output, batch_dims: int, channels: Axes
 ) -> tuple[Array, Stats]:
@@ -145,6 +169,12 @@ def normalize(x: Array, axes: Axes, epsilon: float, output: Output, centered: bo
         norm = partial(group_norm, num_groups=1, batch_dims=len(kept), epsilon=epsilon)
         return _over_channels(norm, x, output, len(kept), varying)[0]
 
+    if centered and not output.parameters() and output.activation is None:
+
+        def bare(x: Array, *_: None, **keywords: Any) -> Array:
+            return bind_norm(x, (None,) * 3, axes, _settings(epsilon, False, **keywords)[0])[0]
+
+        return output.fused(bare, x)
     norm = partial(layer_norm if centered else rms_norm, axis=axes, epsilon=epsilon)
     return output.fused(norm, x)
 
@@ -178,14 +208,18 @@ def normalize_batch(
     axis_index_groups: Any = None,
 ) -> tuple[Array, tuple[Array, Array]]:
     """The result, and the mean and variance that it used, which are flat."""
-    norm = partial(
-        batch_norm,
-        stats=given and Stats(given[0].ravel(), given[1].ravel()),
-        axis_name=axis_name,
-        axis_index_groups=None if axis_name is None else axis_index_groups,
-        epsilon=epsilon,
-        return_stats=True,
-    )
+    frozen = given and Stats(given[0].ravel(), given[1].ravel())
+    is_alone = given or axis_name is None
+    replicas = NO_REPLICAS if is_alone else replicas_of(axis_name, axis_index_groups)
+
+    def norm(*arrays: Any, channel_axis: int, **keywords: Any) -> Any:
+        x, scale, bias = arrays
+        how = (
+            grouping.Grouping(channel_axis, replicas=replicas),
+            _settings(epsilon, True, **keywords),
+        )
+        return grouping.normalize(x, scale, bias, *how, shortcut=None, stats=frozen)
+
     y, stats = _over_channels(norm, x, output, 0, others(axes, x.ndim))
     assert stats.mean is not None
     return y, (stats.mean, stats.var)

@@ -118,8 +118,11 @@ class Signature:
     joins_sums: bool = False  # Whether that also adds the shards' parts of parameters' gradients.
     whole_axes: tuple[int, ...] = ()  # Gathered if they are split: values move along them.
     overwrites: str | None = None  # A result that may take the first operand's buffer.
-    # From a call and its first operand's type: why XLA is faster on NVIDIA's GPUs, if it is.
-    why_xla_wins: Callable[[Call, Any], str] = lambda call, first: ""
+    # From a call and its operands' types: why XLA is faster on NVIDIA's GPUs, if it is. For split
+    # rows, it gets only the first operand's, of one shard.
+    why_xla_wins: Callable[[Call, Mapping[str, Any]], str] = lambda call, types: ""
+    # `for_xla(rows, call, operands)` then stands in for the definition.
+    for_xla: Callable[[Rows, Call, Arrays], Arrays] | None = None
     # Whether `target` is faster than `columns`, for a call that both can take. None means always.
     suits_rows: Callable[[Call, Mapping[str, Shape]], bool] | None = None
 

@@ -18,6 +18,7 @@ from .sharding import partitioning
 from .sharding.by_rows import ByRows
 
 _SIGNATURES: dict[Primitive, Signature] = {}
+_COMPARED_ON = "cuda"  # The platform of which `why_xla_wins` speaks.
 
 
 def register(primitive: Primitive, signature: Signature) -> None:
@@ -98,7 +99,7 @@ def why_slow(primitive: Primitive, call: Any, avals: Sequence[Any], platform: st
     shapes = {name: aval.shape for name, aval in zip(call.operands, avals, strict=True)}
     if dispatch.needs_transpose(signature, call, shapes):
         return "a kernel would need a transpose"
-    xla_wins = signature.why_xla_wins(call, avals[0]) if platform == "cuda" else ""
+    xla_wins = signature.why_xla_wins(call, call.named(avals)) if platform == _COMPARED_ON else ""
     return (
         xla_wins
         or compat.why_not_partitioned(avals[0])
@@ -108,8 +109,8 @@ def why_slow(primitive: Primitive, call: Any, avals: Sequence[Any], platform: st
 
 def _lower(signature: Signature, platform: str, ctx: Context, *values: Any, call: Call) -> Any:
     first = ctx.avals_in[0]
-    may_choose = call.implementation is None and platform == "cuda"
-    xla_wins = signature.why_xla_wins(call, first) if may_choose else ""
+    may_choose = call.implementation is None and platform == _COMPARED_ON
+    xla_wins = signature.why_xla_wins(call, call.named(ctx.avals_in)) if may_choose else ""
     reason = xla_wins or why_plain(signature, platform, ctx, call, _shapes(ctx, call))
     entry = record.mark(signature.name, first, "xla" if reason else platform, reason, call)
 
@@ -117,6 +118,8 @@ def _lower(signature: Signature, platform: str, ctx: Context, *values: Any, call
         entry.update(platform, "through a transpose")
 
     def whole(operands: Arrays) -> Arrays:
+        if xla_wins and signature.for_xla:
+            return signature.fit(call, signature.for_xla(call.rows(first.shape), call, operands))
         run = Signature.evaluate if reason else dispatch.launch
         # A single row does not stay on chip: XLA spreads it over several blocks, and launches a
         # kernel for each reduction.

@@ -188,6 +188,7 @@ def _site(
         anchor=anchor,
         x=norm.x,
         width=norm.rows.width,
+        plane=math.prod(like.shape[layout.covered[0] + 1 :]) if op == "group_norm" else 1,
         operands=operands,
         results=results,
         extras=extras,
@@ -196,7 +197,7 @@ def _site(
         draws_mask=bool(residual and residual.dropout),
         has_collective=bool(norm.rows.axis_names),
         why_unsupported=_why_unsupported(norm, layout),
-        why_slow=_why_slow(layout),
+        why_slow="the parameters are as large as x" if layout.is_per_token else "",
         simpler=simpler,
         is_listed=not norm.is_own,
     )
@@ -214,13 +215,4 @@ def _why_unsupported(norm: Norm, layout: Layout) -> str:
         return "epsilon is not a constant"
     if norm.rows.axis_names and "axis_name" not in layout.keywords and not _mesh_axes(norm):
         return "only batch_norm takes statistics over the axis of a vmap"
-    return ""
-
-
-def _why_slow(layout: Layout) -> str:
-    if layout.is_per_token:
-        return "the parameters are as large as x"
-    plane = math.prod(layout.like.shape[layout.covered[0] + 1 :])
-    if layout.op == "group_norm" and plane > 1 and plane % 2:
-        return "XLA is faster on channels-first planes of an odd size"
     return ""

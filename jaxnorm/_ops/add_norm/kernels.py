@@ -1,6 +1,6 @@
 """The kernels of the fused residual norms."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from jax.export import is_symbolic_dim
@@ -57,8 +57,9 @@ class _Backward(Kernel):
         return gradients | {"dx": gradients["dresidual"]}
 
 
-def _why_xla_wins(call: Call, first: Any) -> str:
+def _why_xla_wins(call: Call, types: Mapping[str, Any]) -> str:
     """benchmarks/split_rows.py measures the split rows."""
+    first = types[call.operands[0]]
     options, width = call.options.norm, first.shape[-1]
     is_short = not is_symbolic_dim(width) and width <= _SHORT_SPLIT_ROW
     if call.across and norm.is_plain_rms(options) and is_short and "key" not in call.operands:

@@ -20,7 +20,7 @@ from ...primitives.autodiff import without_zeros
 from ...primitives.axes import Rows, widen
 from ...primitives.call import Arrays, Call, Slot
 from ...primitives.sharding.partitioning import align
-from ..moments.kernels import moments
+from ..moments.derivative import moments
 from ..moments.reference import pool
 from ..norm.reference import SAVED
 from . import kernels, relu

@@ -2,12 +2,15 @@
 
 import math
 from collections.abc import Collection, Mapping
+from typing import Any
 
 import jax
 
 from ...primitives.autodiff import Operation
 from ...primitives.call import Arrays, Call, ColumnTarget, Role, Shape, Signature, with_derivatives
+from ...primitives.ffi.rows import are_last
 from ...primitives.kernel import Backward, Kernel
+from .. import measured
 from ..norm import kernels as norm
 from ..norm import reference as norm_reference
 from ..norm.reference import SAVED
@@ -53,6 +56,17 @@ def _suits_rows(call: Call, shapes: Mapping[str, Shape]) -> bool:
     return examples >= _MANY_EXAMPLES and math.prod(x[axis] for axis in call.axes) <= longest
 
 
+def _why_xla_wins(call: Call, types: Mapping[str, Any]) -> str:
+    """Planes that neither engine has vectors for take up to twice XLA's time."""
+    x = types["x"].shape
+    if not (call.across or any(map(jax.export.is_symbolic_dim, x))) and are_last(call.axes, x):
+        plane = math.prod(x[axis] for axis in split.plane_of(call, types))
+        shapes = {name: own.shape for name, own in types.items()}
+        if plane > 1 and plane % 4 and not _suits_rows(call, shapes):
+            return f"XLA is faster on channels-first planes of {plane} values"
+    return measured.why_for_layer(call)
+
+
 def _standardize(name: str) -> Signature:
     """Normalises with given statistics, which must be constants."""
     return Signature(
@@ -61,6 +75,7 @@ def _standardize(name: str) -> Signature:
         roles=_GIVEN_ROLES,
         definition=reference.standardize,
         attributes=norm.attributes,
+        why_xla_wins=lambda call, _: measured.why_for_layer(call),
     )
 
 
@@ -75,12 +90,15 @@ def _declare_measuring(name: str, joins_sums: bool = False) -> Operation:
         definition=norm_reference.forward,
         attributes=norm.attributes,
         suits_rows=_suits_rows,
+        why_xla_wins=_why_xla_wins,
+        for_xla=measured.forward,
         across_shards=lambda _, *arguments: split.forward(forward, given, *arguments),
     )
     backward = forward.backward(
         norm_reference.backward,
         across_shards=lambda _, *arguments: split.backward(given_backward, joins_sums, *arguments),
         joins_sums=joins_sums,
+        for_xla=measured.backward,
     )
     return Operation(
         Kernel(forward),

@@ -20,9 +20,13 @@ def standardize(
     bias: Array | None = None,
     shortcut: Array | None = None,
 ) -> dict[str, Array]:
-    z = norm.affine(
-        Centered.of(x, rstd, mean, correction).normalized(), options, scale, bias, shortcut
-    )
+    # With so few numbers for each channel, XLA also joins this into its neighbours' reductions.
+    centered = Centered.of(x, rstd, mean, None)
+    slope = norm.affine(centered.rstd, options, scale)
+    shift = bias
+    if correction is not None:
+        shift = norm.affine(-correction * centered.unit * slope, options, None, bias)
+    z = norm.affine(centered.values * slope, options, None, shift, shortcut)
     return {"y": ACTIVATIONS[options.activation](z)}
 
 

@@ -3,9 +3,11 @@
 Each direction takes one kernel for this device's sums, and another with given statistics.
 """
 
+from collections.abc import Mapping
 from typing import Any
 
 import jax.numpy as jnp
+from jax import Array
 
 from ...primitives.axes import Rows, arithmetic_type, widen
 from ...primitives.call import Arrays, Call, Signature, Slot, size_one_axes
@@ -40,15 +42,32 @@ def forward(
     return {slot.name: found[slot.name] for slot in call.results}
 
 
+def plane_of(call: Call, operands: Mapping[str, Any]) -> tuple[int, ...]:
+    """The normalised axes along which no parameter varies. Operands may be mere types."""
+    alike = [size_one_axes(operands[name].shape) for name in ("scale", "bias") if name in operands]
+    alike += [slot.reduced_axes for slot in call.results if slot.name in _PARAMETERS]
+    return tuple(sorted(set(call.axes).intersection(*alike)))
+
+
+def with_statistics_cotangents(
+    stretch: Array, shift: Array, size: Array, operands: Arrays
+) -> tuple[Array, Array]:
+    """Adds their part to `dx = rstd * (dz * scale + normalised * stretch + shift)`."""
+    rstd = operands["rstd"]
+    if "dvar" in operands:
+        stretch += 2 * operands["dvar"] / size / rstd / rstd
+    if "dmean" in operands:
+        shift += operands["dmean"] / size / rstd
+    return stretch, shift
+
+
 def backward(
     given: Signature, joins_sums: bool, rows: Rows, call: Call, operands: Arrays
 ) -> Arrays:
     """`joins_sums` is for batch norm, where dx needs the very sums that dscale and dbias are."""
     arrays = {name: array for name, array in operands.items() if name not in ("dmean", "dvar")}
     rstd, scale = operands["rstd"], operands.get("scale")
-    alike = [size_one_axes(operands[name].shape) for name in ("scale", "bias") if name in operands]
-    alike += [slot.reduced_axes for slot in call.results if slot.name in _PARAMETERS]
-    plane = tuple(sorted(set(call.axes).intersection(*alike)))
+    plane = plane_of(call, operands)
     sums = _launch(given, call, (Slot(name, rstd.dtype, plane) for name in _PARAMETERS), arrays)
 
     factor = 1 if scale is None else call.options.scale_offset + widen(scale)
@@ -59,10 +78,7 @@ def backward(
     moves = jnp.stack([-factor * own for own in both]).sum(call.axes, keepdims=True)
     size = rows.size(rstd.dtype)
     stretch, shift = (moves if joins_sums else rows.sum_over_shards(moves)) / size
-    if "dmean" in operands:
-        shift += operands["dmean"] / size / rstd
-    if "dvar" in operands:
-        stretch += 2 * operands["dvar"] / size / rstd / rstd
+    stretch, shift = with_statistics_cotangents(stretch, shift, size, operands)
     slots = (slot for slot in call.results if slot.name not in _PARAMETERS)
     found = _launch(given, call, slots, arrays | {"dshift": shift, "dstretch": stretch})
     return given.fit(call, sums | found)

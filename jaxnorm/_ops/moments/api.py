@@ -14,7 +14,7 @@ from ...primitives.linear import transposed_as
 from .. import arguments as check
 from ..arguments import Axis, Implementation
 from ..norm.reference import NormOptions
-from .kernels import moments
+from .derivative import moments
 
 
 def var_mean(

@@ -10,7 +10,7 @@ import numpy as np
 from ...primitives.autodiff import Operation
 from ...primitives.call import Arrays, Call, ColumnTarget, Merge, Role, Signature
 from ...primitives.kernel import Kernel
-from .. import summaries
+from .. import measured, summaries
 from ..activation import ACTIVATION_NUMBERS
 from . import reference
 from .quantization import ROUNDING_NUMBERS
@@ -103,7 +103,7 @@ def _residuals(call: Call, operands: Arrays, varying: Collection[str]) -> list[s
     return ["x", *residuals_besides_input(call.options, operands)]
 
 
-def _declare(name: str) -> Operation:
+def _declare(name: str, is_centered: bool) -> Operation:
     forward = Signature(
         name=name,
         target=f"jaxnorm_{name}_forward",
@@ -115,14 +115,19 @@ def _declare(name: str) -> Operation:
         roles=ROLES,
         definition=reference.forward,
         attributes=attributes,
-        why_xla_wins=lambda call, x: why_xla_wins(call.options, call, x),
+        why_xla_wins=lambda call, types: (
+            measured.why_for_layer(call) or why_xla_wins(call.options, call, types["x"])
+        ),
+        for_xla=measured.forward if is_centered else None,
         merges=lambda call: merges(call.options, call),
     )
     backward = forward.backward(
-        reference.backward, merges=lambda call: backward_merges(call.options, call)
+        reference.backward,
+        merges=lambda call: backward_merges(call.options, call),
+        for_xla=measured.backward if is_centered else None,
     )
     return Operation(Kernel(forward), Kernel(backward), _residuals)
 
 
-layer_norm = _declare("layer_norm")
-rms_norm = _declare("rms_norm")
+layer_norm = _declare("layer_norm", is_centered=True)
+rms_norm = _declare("rms_norm", is_centered=False)

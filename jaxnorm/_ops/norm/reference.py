@@ -19,6 +19,7 @@ class NormOptions(NamedTuple):
     scale_offset: float
     activation: str | None
     quantize: QuantizeOptions | None = None
+    joins_neighbors: bool = False  # Whether XLA should take all but the statistics, on a GPU.
 
 
 def _center(rows: Rows, x: Array, epsilon: float) -> tuple[Array, dict[str, Array]]:

@@ -48,7 +48,7 @@ class ByRows:
         reason = rows.why_plain(signature)
         if self._may_choose and rows.are_split and not reason:
             own = [-(-size // rows.shards(axis)) for axis, size in enumerate(shape)]
-            shard = jax.ShapeDtypeStruct(own, self._dtype)
+            shard = {call.operands[0]: jax.ShapeDtypeStruct(own, self._dtype)}
             reason = signature.why_xla_wins(call.replace(across=rows.across), shard)
         if reason:
             self._entry.update("xla", reason)
