@@ -15,9 +15,9 @@ from .moments.kernels import measure
 from .norm.reference import SAVED, Centered, affine
 
 
-def why_for_layer(call: Call) -> str:
+def why_joined(call: Call) -> str:
     is_wanted = call.options.joins_neighbors and not call.across
-    return "XLA joins this layer with its neighbours" if is_wanted else ""
+    return "XLA joins it with its neighbours" if is_wanted else ""
 
 
 def forward(rows: Rows, call: Call, operands: Arrays) -> Arrays:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Collection, Mapping
+from functools import partial
 from typing import Any
 
 import jax
@@ -22,6 +23,7 @@ _GIVEN_ROLES = (
 )
 _SMALL_PLANE, _MANY_EXAMPLES = 256, 32
 _LONGEST_ROW, _LONGEST_RAGGED_ROW = 4096, 65536
+_FEW_VALUES = 2**22
 
 
 def _backward(signature: Signature) -> Kernel:
@@ -57,14 +59,15 @@ def _suits_rows(call: Call, shapes: Mapping[str, Shape]) -> bool:
 
 
 def _why_xla_wins(call: Call, types: Mapping[str, Any]) -> str:
-    """Planes that neither engine has vectors for take up to twice XLA's time."""
-    x = types["x"].shape
+    """Without vectors, the column engine keeps up only on large arrays of 4 or 8 bytes a value."""
+    x, is_narrow = types["x"].shape, types["x"].dtype.itemsize == 2
     if not (call.across or any(map(jax.export.is_symbolic_dim, x))) and are_last(call.axes, x):
         plane = math.prod(x[axis] for axis in split.plane_of(call, types))
         shapes = {name: own.shape for name, own in types.items()}
-        if plane > 1 and plane % 4 and not _suits_rows(call, shapes):
+        lacks_vectors = plane > 1 and plane % 4 and not _suits_rows(call, shapes)
+        if lacks_vectors and (is_narrow or math.prod(x) <= _FEW_VALUES):
             return f"XLA is faster on channels-first planes of {plane} values"
-    return measured.why_for_layer(call)
+    return measured.why_joined(call)
 
 
 def _standardize(name: str) -> Signature:
@@ -75,11 +78,11 @@ def _standardize(name: str) -> Signature:
         roles=_GIVEN_ROLES,
         definition=reference.standardize,
         attributes=norm.attributes,
-        why_xla_wins=lambda call, _: measured.why_for_layer(call),
+        why_xla_wins=lambda call, _: measured.why_joined(call),
     )
 
 
-def _declare_measuring(name: str, joins_sums: bool = False) -> Operation:
+def _declare_measuring(name: str, is_over_batch: bool = False) -> Operation:
     given = _standardize(name)
     given_backward = given.backward(reference.standardize_backward)
     forward: Signature = Signature(
@@ -96,21 +99,23 @@ def _declare_measuring(name: str, joins_sums: bool = False) -> Operation:
     )
     backward = forward.backward(
         norm_reference.backward,
-        across_shards=lambda _, *arguments: split.backward(given_backward, joins_sums, *arguments),
-        joins_sums=joins_sums,
+        across_shards=lambda _, *arguments: split.backward(
+            given_backward, is_over_batch, *arguments
+        ),
+        joins_sums=is_over_batch,
         for_xla=measured.backward,
     )
     return Operation(
         Kernel(forward),
         _backward(backward),
         lambda call, operands, _: [*residuals(call, operands), *SAVED],
-        relu.differentiated,
+        partial(relu.differentiated, reads_twice=is_over_batch),
     )
 
 
 group_norm = _declare_measuring("group_norm")
 instance_norm = _declare_measuring("instance_norm")
-batch_norm = _declare_measuring("batch_norm", joins_sums=True)
+batch_norm = _declare_measuring("batch_norm", is_over_batch=True)
 
 
 def standardize_backward(name: str) -> Kernel:

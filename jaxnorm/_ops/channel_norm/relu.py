@@ -16,11 +16,14 @@ def follows_shortcut(call: Call, operands: Arrays) -> bool:
     return call.options.activation == "relu" and "shortcut" in operands
 
 
-def differentiated(call: Call, operands: Arrays) -> Call:
-    """The call whose tangent the norm takes. Its result must then go through `masking_tangent`."""
+def differentiated(call: Call, operands: Arrays, reads_twice: bool = False) -> Call:
+    """The call whose tangent the norm takes. Its result must then go through `masking_tangent`.
+
+    If the backward kernel `reads_twice`, XLA saves a pass by taking the sums along with the select.
+    """
     if not follows_shortcut(call, operands):
         return call
-    return call.replace(options=call.options._replace(activation=None))
+    return call.replace(options=call.options._replace(activation=None, joins_neighbors=reads_twice))
 
 
 @jax.custom_jvp

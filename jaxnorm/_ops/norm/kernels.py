@@ -116,7 +116,7 @@ def _declare(name: str, is_centered: bool) -> Operation:
         definition=reference.forward,
         attributes=attributes,
         why_xla_wins=lambda call, types: (
-            measured.why_for_layer(call) or why_xla_wins(call.options, call, types["x"])
+            measured.why_joined(call) or why_xla_wins(call.options, call, types["x"])
         ),
         for_xla=measured.forward if is_centered else None,
         merges=lambda call: merges(call.options, call),

@@ -99,6 +99,22 @@ def test_only_few_odd_planes_go_to_xla(default, shape, expected):
     assert on_kernels(with_gradients(norm), normal(shape, F32), normal(12, F32)) == expected
 
 
+def test_large_wide_odd_planes_keep_the_kernel(default):
+    def norm(x):
+        return jaxnorm.group_norm(x, num_groups=4, channel_axis=1)
+
+    for dtype, expected in ((F32, "group_norm"), (BF16, "moments")):
+        assert on_kernels(norm, jax.ShapeDtypeStruct((4, 128, 129, 129), dtype)) == [expected]
+
+
+@each("dtype", [BF16, F32])
+def test_a_batch_norms_gradient_behind_a_shortcut_and_a_relu(default, dtype):
+    problem = Images.draw("batch_norm", (6, 5, 4, 16), dtype, shortcut=True, activation="relu")
+    check_channels(default, problem)
+    step = with_gradients(lambda arrays: jaxnorm.batch_norm(**arrays, **problem.options))
+    assert on_kernels(step, problem.arrays) == ["batch_norm"]
+
+
 def layer_step(name, axis_name=None, **options):
     """Of a Linen layer, on (2, 4, 5, 8) values with a large mean."""
     x = normal((2, 4, 5, 8), F32, mean=1e3)
