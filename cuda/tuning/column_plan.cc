@@ -63,7 +63,7 @@ class Planner {
         aligned_(planar_ ? 1 : aligned_channels(work.layout, work.vector)) {}
 
   // Whole groups, which a block or a cluster keeps in shared memory between the passes.
-  std::optional<SlabPlan> resident() const {
+  std::optional<SlabPlan> resident(int most_bytes = kMostResidentBytes) const {
     const int channels = choose_channels(std::lcm(layout_.members, aligned_));
     if (channels == 0 || planes_ > 1) return std::nullopt;
     SlabPlan plan = shaped(channels);
@@ -73,7 +73,7 @@ class Planner {
           blocks(plan) < limits_.multiprocessors && plan.part_rows > kChunkRows * plan.row_lanes;
       if (bytes() > tuning_.block_bytes || idle) split(plan, parts);
     }
-    if (bytes() > overridden(Override::resident_kilobytes, kMostResidentBytes >> 10) << 10)
+    if (bytes() > overridden(Override::resident_kilobytes, most_bytes >> 10) << 10)
       return std::nullopt;
     plan.join = plan.parts > 1 ? Join::kCluster : Join::kNone;
     plan.resident = true;
@@ -300,6 +300,17 @@ std::optional<SlabPlan> best_resident(const SlabWork& work, const DeviceLimits& 
   return more_blocks || few_rows ? few_threads : standard;
 }
 
+// A block that fills a multiprocessor has no other to hide its reduction. Over several waves, that
+// still beats reading two inputs twice.
+std::optional<SlabPlan> resident_alone(const SlabWork& work, const DeviceLimits& limits) {
+  constexpr int kFewestWaves = 4;
+  if (work.inputs == 1) return std::nullopt;
+  const auto plan = Planner(work, limits, kTuning.resident).resident(limits.shared_bytes_per_block);
+  const bool fills = plan && work.layout.outer * plan->slabs * plan->parts >=
+                                 kFewestWaves * limits.multiprocessors;
+  return fills ? plan : std::nullopt;
+}
+
 // For a call of 10 to 100 µs, of which a second wave or a second launch would be a large share.
 std::optional<SlabPlan> best_in_one_wave(const SlabWork& work, const DeviceLimits& limits) {
   // For each multiprocessor. Less does not pay for a barrier across the grid, and with more, short
@@ -338,6 +349,7 @@ SlabPlan plan_slabs(const SlabWork& work, const DeviceLimits& limits) {
   if (work.rereads) {
     if (const auto plan = best_in_one_wave(work, limits)) return *plan;
     if (const auto plan = best_resident(work, limits)) return *plan;
+    if (const auto plan = resident_alone(work, limits)) return *plan;
   }
   return Planner(work, limits, kTuning.streamed).streamed();
 }

@@ -27,10 +27,10 @@ inline constexpr RowTuning kSumming{.cost_of_packs = {2.5, 3.5, 5.8, 8}, .block_
 
 // Instructions bound a residual norm that draws a mask, so a thread should spread a row's fixed
 // cost over many packs. Four packs make registers spill.
-constexpr RowTuning with_dropout(RowTuning tuning) {
+constexpr RowTuning with_dropout(RowTuning tuning, double cost_alone = 1.3) {
   tuning.cost_of_packs[2] = 4.7;
   tuning.cost_of_packs[3] = 7.1;
-  tuning.cost_alone = 1.3;
+  tuning.cost_alone = cost_alone;
   tuning.parks = true;
   tuning.most_stages = 2;
   return tuning;
@@ -52,6 +52,9 @@ inline constexpr TunedRows kRows[] = {
    {.l2_prefetch = false, .most_stages = 2}},
   {{.op = kNormForward, .types = k16Bit, .with = kActivation},  // group_norm_silu_nchw:256x256x14x14: 46 -> 53
    {.cost_of_packs = {2.5, 3.5, 6.5}, .l2_prefetch = false}},
+  // Rows whose float32 parameters are too large for a direct kernel.
+  {{.op = kNormForward, .types = k16Bit, .from_width = 12289, .with = kBias},  // layer_norm:16384, H100: 92 -> 96
+   {.most_ragged_threads = 4096, .plain_walk = 4, .uneven_walk = 4}},
   {{.op = kNormForward, .types = k16Bit, .with = kBias},  // layer_norm:100: 77 -> 83
    kTwoParameters},
   // On shorter float32 rows, memory hides the loading of both parameters.
@@ -78,6 +81,9 @@ inline constexpr TunedRows kRows[] = {
    {.cost_of_packs = {1, 3}, .plain_walk = 16, .uneven_walk = 16}},
   {{.op = kAddNormForward, .without = kBranch | kQuantized},  // add_rms_norm:1023: 80 -> 88
    kLight},
+  // From here on, four packs need eight warps, and three packs are faster even in a lone block.
+  {{.op = kAddNormForward, .from_width = 7169, .with = kDropout},  // dropout_add_layer_norm:7680, H100: 88 -> 97
+   with_dropout({.l2_prefetch = false}, 1)},
   {{.op = kAddNormForward, .from_width = 1024, .with = kDropout | kTotal},  // 32768x4096: 87 -> 89
    with_dropout({})},
   {{.op = kAddNormForward, .with = kDropout},  // dropout_add_layer_norm:4352: 62 -> 91

@@ -298,6 +298,12 @@ def test_the_plans_of_smaller_cards(cuda, limits):
 
 
 @both_layouts
+def test_blocks_that_fill_a_multiprocessor(cuda, layout):
+    cuda.library.override(multiprocessors=4)
+    check_channels(cuda, draw("group_norm", layout, (2, 128, 128, 32), BF16, 1, activation="silu"))
+
+
+@both_layouts
 def test_blocks_that_read_ahead(cuda, layout):
     cuda.library.override(ahead_kilobytes=128)
     check_channels(cuda, draw("group_norm", layout, (37, 8, 8, 640), BF16, 32, activation="silu"))

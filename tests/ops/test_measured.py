@@ -101,7 +101,7 @@ def test_only_few_odd_planes_go_to_xla(default, shape, expected):
 
 def test_large_wide_odd_planes_keep_the_kernel(default):
     def norm(x):
-        return jaxnorm.group_norm(x, num_groups=4, channel_axis=1)
+        return jaxnorm.group_norm(x, jnp.ones(128), num_groups=4, channel_axis=1)
 
     for dtype, expected in ((F32, "group_norm"), (BF16, "moments")):
         assert on_kernels(norm, jax.ShapeDtypeStruct((4, 128, 129, 129), dtype)) == [expected]
