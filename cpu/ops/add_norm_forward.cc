@@ -11,12 +11,13 @@ template <typename Real>
 void walk_rows(RowWalk<Real, 2>& walk, const AddNormForward& fused) {
   Total<Real, false> total(walk, fused.add);
   Derived<Real> rounded;
-  normalize<Real>(walk, fused.norm, [&](Tile tile) {
+  const auto load = [&](Tile tile) {
     return rounded(tile, [&](Real* values) {
       total.write(walk, tile, [=](auto at, Vector<Real> vector) { at.store(values, vector); });
       round_to(fused.add.residual.dtype, values, tile.size);
     });
-  });
+  };
+  normalize<Real>(walk, fused.norm, load, [&] { return measure<Real>(walk, fused.norm, load); });
 }
 
 }  // namespace

@@ -1,6 +1,6 @@
 // Layer norm and RMS norm, forward.
-#include "cpu/ops/norm_forward.h"
 #include "cpu/ops/ops.h"
+#include "cpu/ops/short_rows.h"
 
 namespace jaxnorm::cpu {
 namespace JAXNORM_ISA {
@@ -8,7 +8,9 @@ namespace {
 
 template <typename Real>
 void walk_rows(RowWalk<Real, 1>& walk, const NormForward& norm) {
-  normalize<Real>(walk, norm, Input<Real>(norm.x));
+  Input<Real> xs(norm.x);
+  ShortRows<Real> measure(walk.layout(), norm);
+  normalize<Real>(walk, norm, xs, [&] { return measure(walk, xs); });
 }
 
 }  // namespace

@@ -30,15 +30,15 @@ std::optional<Standardizer<Real>> measure(auto& walk, const NormForward& norm, a
   return Standardizer<Real>(moments.mean, moments.correction, rstd);
 }
 
-// The whole walk.
+// The whole walk. `measure_row()` does what `measure` does.
 template <typename Real>
-void normalize(auto& walk, const NormForward& norm, auto&& load) {
+void normalize(auto& walk, const NormForward& norm, auto&& load, auto measure_row) {
   Scales<Real> scales(walk, norm.affine);
   Columns<Real> biases(walk, norm.affine.bias);
   Derived<Real> unrounded;
 
   while (walk.next_row()) {
-    const auto measured = measure<Real>(walk, norm, load);
+    const auto measured = measure_row();
     if (!measured) continue;
     const Standardizer<Real> standardize = *measured;
     // Hands `consume` the function from a place to y.

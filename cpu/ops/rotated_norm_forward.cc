@@ -1,7 +1,7 @@
 // RMS norm and a rotation, forward.
-#include "cpu/ops/norm_forward.h"
 #include "cpu/ops/ops.h"
 #include "cpu/ops/rotator.h"
+#include "cpu/ops/short_rows.h"
 
 namespace jaxnorm::cpu {
 namespace JAXNORM_ISA {
@@ -13,9 +13,10 @@ void walk_rows(RowWalk<Real, 1>& walk, const RotatedNormForward& fused) {
   Input<Real> xs(norm.x);
   Scales<Real> scales(walk, norm.affine);
   Rotator<Real> rotator(walk, fused.rotation);
+  ShortRows<Real> measure(walk.layout(), norm);
   walk.for_tiles([&](Tile tile) { rotator.fold(tile, scales(tile)); });
   while (walk.next_row()) {
-    const auto measured = measure<Real>(walk, norm, xs);
+    const auto measured = measure(walk, xs);
     if (!measured || !norm.y) continue;
     walk.for_tiles([&, rstd = measured->rstd()](Tile tile) {
       const auto normalized = [=, x = xs(tile)](auto at) { return at(x) * rstd; };
