@@ -10,9 +10,9 @@ from ..primitives.axes import Rows, widen
 from ..primitives.call import Arrays, Call
 from .activation import pull_back
 from .channel_norm.reference import standardize
-from .channel_norm.split import plane_of, with_statistics_cotangents
+from .channel_norm.split import plane_of
 from .moments.kernels import measure
-from .norm.reference import SAVED, Centered, affine
+from .norm.reference import SAVED, Centered, affine, plus_statistics
 
 
 def why_joined(call: Call) -> str:
@@ -42,6 +42,6 @@ def backward(rows: Rows, call: Call, operands: Arrays) -> Arrays:
     stretch, shift = (
         -affine(own, options, scale).sum(rows.axes, keepdims=True) / size for own in (dscale, dbias)
     )
-    stretch, shift = with_statistics_cotangents(stretch, shift, size, operands)
     dx = affine(dz, options, scale, rough * stretch, shift + offset * stretch)
-    return {"dx": centered.times_rstd(dx), "dscale": dscale, "dbias": dbias, "dshortcut": dz}
+    dx = plus_statistics(rows, centered.times_rstd(dx), **operands)
+    return {"dx": dx, "dscale": dscale, "dbias": dbias, "dshortcut": dz}

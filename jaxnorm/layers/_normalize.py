@@ -15,7 +15,7 @@ from jax import Array, lax
 
 from .. import Stats, group_norm, instance_norm, layer_norm, rms_norm
 from .._ops.channel_norm import grouping
-from .._ops.channel_norm.replicas import NO_REPLICAS, replicas_of
+from .._ops.channel_norm.replicas import NO_REPLICAS, Replicas, replicas_of
 from .._ops.norm.api import bind_norm
 from .._ops.norm.settings import Settings, Unfused, settings_of
 from ._framework import INVALID, Activation, activate, result_type
@@ -106,24 +106,34 @@ class Output(NamedTuple):
         return activate(y.astype(self.dtype), self.activation)
 
 
-def _settings(
-    epsilon: float, return_stats: bool, *, dtype: np.dtype, activation: Activation
-) -> tuple[Settings, Unfused]:
-    """For a batch norm, or a layer norm without parameters.
+def _joining_neighbors(**keywords: Any) -> tuple[Settings, Unfused]:
+    """The settings of a norm that a ReLU or a modulation follows in a model.
 
-    In a model, a ReLU or a modulation follows these. If the layer does not include that, a kernel
-    would part what XLA joins.
+    Unless the layer includes that activation, a kernel would part what XLA joins.
     """
-    settings, unfused = settings_of(
-        epsilon=epsilon,
-        scale_offset=0.0,
-        activation=activation,
-        dtype=dtype,
-        return_stats=return_stats,
-        implementation=None,
-    )
-    options = settings.options._replace(joins_neighbors=activation is None)
+    settings, unfused = settings_of(scale_offset=0.0, implementation=None, **keywords)
+    options = settings.options._replace(joins_neighbors=keywords["activation"] is None)
     return settings._replace(options=options), unfused
+
+
+def _bare_layer_norm(x: Array, scale: None, bias: None, *, axes: Axes, **keywords: Any) -> Array:
+    settings, _ = _joining_neighbors(return_stats=False, **keywords)
+    return bind_norm(x, (scale, bias, None), axes, settings)[0]
+
+
+def _batch_norm(
+    x: Array,
+    scale: Any,
+    bias: Any,
+    *,
+    channel_axis: int,
+    stats: Stats | None,
+    replicas: Replicas,
+    **keywords: Any,
+) -> Any:
+    channels = grouping.Grouping(channel_axis, replicas=replicas)
+    norm = _joining_neighbors(return_stats=True, **keywords)
+    return grouping.normalize(x, scale, bias, channels, norm, shortcut=None, stats=stats)
 
 
 def _over_channels(
@@ -170,11 +180,7 @@ def normalize(x: Array, axes: Axes, epsilon: float, output: Output, centered: bo
         return _over_channels(norm, x, output, len(kept), varying)[0]
 
     if centered and not output.parameters() and output.activation is None:
-
-        def bare(x: Array, *_: None, **keywords: Any) -> Array:
-            return bind_norm(x, (None,) * 3, axes, _settings(epsilon, False, **keywords)[0])[0]
-
-        return output.fused(bare, x)
+        return output.fused(partial(_bare_layer_norm, axes=axes, epsilon=epsilon), x)
     norm = partial(layer_norm if centered else rms_norm, axis=axes, epsilon=epsilon)
     return output.fused(norm, x)
 
@@ -208,18 +214,13 @@ def normalize_batch(
     axis_index_groups: Any = None,
 ) -> tuple[Array, tuple[Array, Array]]:
     """The result, and the mean and variance that it used, which are flat."""
-    frozen = given and Stats(given[0].ravel(), given[1].ravel())
-    is_alone = given or axis_name is None
-    replicas = NO_REPLICAS if is_alone else replicas_of(axis_name, axis_index_groups)
-
-    def norm(*arrays: Any, channel_axis: int, **keywords: Any) -> Any:
-        x, scale, bias = arrays
-        how = (
-            grouping.Grouping(channel_axis, replicas=replicas),
-            _settings(epsilon, True, **keywords),
-        )
-        return grouping.normalize(x, scale, bias, *how, shortcut=None, stats=frozen)
-
+    joins = given is None and axis_name is not None
+    norm = partial(
+        _batch_norm,
+        stats=given and Stats(given[0].ravel(), given[1].ravel()),
+        replicas=replicas_of(axis_name, axis_index_groups) if joins else NO_REPLICAS,
+        epsilon=epsilon,
+    )
     y, stats = _over_channels(norm, x, output, 0, others(axes, x.ndim))
     assert stats.mean is not None
     return y, (stats.mean, stats.var)

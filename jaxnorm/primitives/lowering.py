@@ -109,7 +109,7 @@ def why_slow(primitive: Primitive, call: Any, avals: Sequence[Any], platform: st
 
 def _lower(signature: Signature, platform: str, ctx: Context, *values: Any, call: Call) -> Any:
     first = ctx.avals_in[0]
-    may_choose = call.implementation is None and platform == _COMPARED_ON
+    may_choose = call.implementation is None and platform == _COMPARED_ON and 0 not in first.shape
     xla_wins = signature.why_xla_wins(call, call.named(ctx.avals_in)) if may_choose else ""
     reason = xla_wins or why_plain(signature, platform, ctx, call, _shapes(ctx, call))
     entry = record.mark(signature.name, first, "xla" if reason else platform, reason, call)

@@ -85,8 +85,8 @@ CHOICES = {
     "odd_planes": (
         lambda x: ln(x.reshape(8, 4, -1)).reshape(x.shape) * x[0, :, :1, :1],
         shaped(8, 64, 33, 33),
-        "planes of 1089",
-        "planes of 1089",
+        "runs of 1089",
+        "runs of 1089",
     ),
     "many_odd_planes": (
         lambda x: ln(x.reshape(64, 4, -1)).reshape(x.shape) * x[0, :, :1, :1],

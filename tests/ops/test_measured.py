@@ -46,6 +46,7 @@ def with_gradients(function):
 
 def assert_close(got, want):
     for a, b in zip(*map(jax.tree.leaves, (got, want)), strict=True):
+        assert np.isfinite(b).all()
         np.testing.assert_allclose(a, b, rtol=0, atol=2e-5 * np.abs(b).max())
 
 
@@ -70,18 +71,38 @@ def test_hard_values(default, mean, size):
     check_channels(default, problem.with_x(normal((3, 12, 5, 7), F64) * size + mean))
 
 
-def test_the_statistics_cotangents(default):
-    def norm(implementation):
-        def run(arrays):
-            y, stats = jaxnorm.group_norm(
-                **arrays, **problem.options, implementation=implementation
-            )
-            return y, stats.mean, stats.var
+def through_statistic(name, implementation=None):
+    def total(x):
+        keywords = {"num_groups": 2, "channel_axis": 1, "implementation": implementation}
+        return getattr(jaxnorm.group_norm(x, return_stats=True, **keywords)[1], name).sum()
 
-        return with_gradients(run)
+    return jax.grad(total)
 
-    problem = odd_planes(F32, return_stats=True)
-    assert_close(*(default.run(norm(how), problem.arrays) for how in (None, "native")))
+
+every_statistic = each("name, size", [("mean", 1), ("var", 1), ("mean", 3e38), ("var", 1e20)])
+
+
+@every_statistic
+def test_gradients_through_the_statistics(default, name, size):
+    x = np.tanh(normal((4, 4, 6, 5))) * np.float32(size)
+    assert_close(*(default.run(through_statistic(name, how), x) for how in (None, "native")))
+
+
+@every_statistic
+def test_gradients_through_the_statistics_of_split_groups(cpu, name, size):
+    x, gradient = np.tanh(normal((4, 4, 6, 5))) * np.float32(size), through_statistic(name)
+    mesh = jax.make_mesh((2,), ("a",), devices=jax.devices("cpu")[:2])
+    split = jax.device_put(x, jax.NamedSharding(mesh, jax.P(None, None, "a")))
+    assert_close(cpu.run(gradient, split), cpu.run(gradient, x))
+
+
+def test_an_empty_batch_has_zero_gradients(default):
+    x = jnp.zeros((0, 4))
+
+    def total(scale):
+        return jaxnorm.batch_norm(x, scale, shortcut=x, activation="relu").sum()
+
+    assert jax.grad(total)(jnp.ones(4)).tolist() == [0] * 4
 
 
 @each(

@@ -66,7 +66,7 @@ def _why_xla_wins(call: Call, types: Mapping[str, Any]) -> str:
         shapes = {name: own.shape for name, own in types.items()}
         lacks_vectors = plane > 1 and plane % 4 and not _suits_rows(call, shapes)
         if lacks_vectors and (is_narrow or math.prod(x) <= _FEW_VALUES):
-            return f"XLA is faster on channels-first planes of {plane} values"
+            return f"no kernel has vectors for runs of {plane} values"
     return measured.why_joined(call)
 
 
@@ -109,7 +109,7 @@ def _declare_measuring(name: str, is_over_batch: bool = False) -> Operation:
         Kernel(forward),
         _backward(backward),
         lambda call, operands, _: [*residuals(call, operands), *SAVED],
-        partial(relu.differentiated, reads_twice=is_over_batch),
+        partial(relu.differentiated, joins_neighbors=is_over_batch),
     )
 
 

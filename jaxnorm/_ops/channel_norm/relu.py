@@ -16,14 +16,15 @@ def follows_shortcut(call: Call, operands: Arrays) -> bool:
     return call.options.activation == "relu" and "shortcut" in operands
 
 
-def differentiated(call: Call, operands: Arrays, reads_twice: bool = False) -> Call:
+def differentiated(call: Call, operands: Arrays, joins_neighbors: bool = False) -> Call:
     """The call whose tangent the norm takes. Its result must then go through `masking_tangent`.
 
-    If the backward kernel `reads_twice`, XLA saves a pass by taking the sums along with the select.
+    `joins_neighbors` suits batch norm: its sums need a pass, which XLA shares with the select.
     """
     if not follows_shortcut(call, operands):
         return call
-    return call.replace(options=call.options._replace(activation=None, joins_neighbors=reads_twice))
+    options = call.options._replace(activation=None, joins_neighbors=joins_neighbors)
+    return call.replace(options=options)
 
 
 @jax.custom_jvp

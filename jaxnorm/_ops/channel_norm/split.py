@@ -7,13 +7,12 @@ from collections.abc import Mapping
 from typing import Any
 
 import jax.numpy as jnp
-from jax import Array
 
 from ...primitives.axes import Rows, arithmetic_type, widen
 from ...primitives.call import Arrays, Call, Signature, Slot, size_one_axes
 from ...primitives.ffi import dispatch
 from ..moments.reference import STATISTICS, pool
-from ..norm.reference import SAVED
+from ..norm.reference import SAVED, plus_statistics
 
 _PARAMETERS = ("dscale", "dbias")
 
@@ -49,18 +48,6 @@ def plane_of(call: Call, operands: Mapping[str, Any]) -> tuple[int, ...]:
     return tuple(sorted(set(call.axes).intersection(*alike)))
 
 
-def with_statistics_cotangents(
-    stretch: Array, shift: Array, size: Array, operands: Arrays
-) -> tuple[Array, Array]:
-    """Adds their part to `dx = rstd * (dz * scale + normalised * stretch + shift)`."""
-    rstd = operands["rstd"]
-    if "dvar" in operands:
-        stretch += 2 * operands["dvar"] / size / rstd / rstd
-    if "dmean" in operands:
-        shift += operands["dmean"] / size / rstd
-    return stretch, shift
-
-
 def backward(
     given: Signature, joins_sums: bool, rows: Rows, call: Call, operands: Arrays
 ) -> Arrays:
@@ -78,7 +65,8 @@ def backward(
     moves = jnp.stack([-factor * own for own in both]).sum(call.axes, keepdims=True)
     size = rows.size(rstd.dtype)
     stretch, shift = (moves if joins_sums else rows.sum_over_shards(moves)) / size
-    stretch, shift = with_statistics_cotangents(stretch, shift, size, operands)
     slots = (slot for slot in call.results if slot.name not in _PARAMETERS)
     found = _launch(given, call, slots, arrays | {"dshift": shift, "dstretch": stretch})
+    if "dx" in found:
+        found["dx"] = plus_statistics(rows, found["dx"], **operands)
     return given.fit(call, sums | found)

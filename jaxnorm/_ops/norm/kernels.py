@@ -118,7 +118,7 @@ def _declare(name: str, is_centered: bool) -> Operation:
         why_xla_wins=lambda call, types: (
             measured.why_joined(call) or why_xla_wins(call.options, call, types["x"])
         ),
-        for_xla=measured.forward if is_centered else None,
+        for_xla=measured.forward if is_centered else None,  # A decoder's RMS norm needs no kernel.
         merges=lambda call: merges(call.options, call),
     )
     backward = forward.backward(

@@ -147,8 +147,25 @@ def backward(
     g = _scaled(dz, options, scale)
     dx = g - normalized * rows.mean(g * normalized)
     dx = centered.times_rstd(dx - rows.mean(g) if options.centered else dx)
-    if dmean is not None:
-        dx += dmean / rows.size(dx.dtype)
-    if dvar is not None:
-        dx += centered.values * (2 * dvar / rows.size(dx.dtype)) / centered.unit
+    dx = plus_statistics(rows, dx, x, rstd, mean, correction, dmean=dmean, dvar=dvar)
     return {"dx": dx, "dscale": dz * normalized, "dbias": dz, "dshortcut": dz}
+
+
+def plus_statistics(
+    rows: Rows,
+    dx: Array,
+    x: Array,
+    rstd: Array,
+    mean: Array | None,
+    correction: Array | None,
+    dmean: Array | None = None,
+    dvar: Array | None = None,
+    **_: Array,
+) -> Array:
+    """Adds the gradient through the returned statistics. Divided by rstd, it could overflow."""
+    if dmean is not None:
+        dx = widen(dx) + dmean / rows.size(rstd.dtype)
+    if dvar is not None:
+        centered = Centered.of(x, rstd, mean, correction)
+        dx = widen(dx) + centered.values * (2 * dvar / rows.size(rstd.dtype)) / centered.unit
+    return dx
