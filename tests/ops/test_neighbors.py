@@ -135,7 +135,8 @@ def test_a_sandwich_with_one_cotangent(backend, result):
 
 @each("kind", ["gated_norm", "rope", "sandwich"])
 def test_huge_and_zero_rows(backend, kind):
-    x = normal((4, 2, 64)) * np.float32([1e30, 0, 1e-30, 1])[:, None, None]
+    # Mixed among a position's heads, of which the CPU measures eight at once.
+    x = normal((2, 11, 64)) * np.resize(np.float32([1e30, 0, 1e-30, 1]), (2, 11, 1))
     check_neighbors(backend, *(p.with_arrays(x=x) for p in KINDS[kind](x.shape, F32)))
 
 

@@ -89,6 +89,16 @@ def test_squares_that_overflow(backend, name, dtype, size):
     check_norms(backend, name, *rows_like(lambda s: (normal(s, F64) + means) * factors, dtype))
 
 
+def test_huge_rows_among_many_short_ones(kernels):
+    # The CPU measures eight short rows at once. Every place among the eight gets a huge one.
+    def problem(rows, width):
+        factors = np.where(np.arange(rows) % 3, 1, 1e30)[:, None]
+        x = (normal((rows, width), F64) * factors).astype(F32)
+        return Problem.draw(x.shape, F32).with_x(x)
+
+    check_norms(kernels, "rms_norm", problem(27, 5), problem(9, 128), problem(4099, 64))
+
+
 @np.errstate(invalid="ignore")
 def test_a_decoders_rows_as_xla_takes_them(kernels):
     x = (normal((6, 8192), F64) * np.array([[1e30], [1e17], [1], [1], [1e-3], [0]])).astype(BF16)
