@@ -70,6 +70,11 @@ def test_dropout_stays_unless_it_is_asked_for(check):
     check(partial(PLACES["norm"][0], drop), (X, R, B, KEY), "add_layer_norm: residual")
 
 
+@jax.checkpoint
+def drop_and_return_key(x, key):
+    return drop(x, own := jax.random.fold_in(key, 1)), own
+
+
 @pytest.mark.parametrize(
     "fn",
     [
@@ -77,6 +82,7 @@ def test_dropout_stays_unless_it_is_asked_for(check):
         lambda x, k: (drop(x, k), bernoulli(k, 0.75, x.shape) * x),
         lambda x, k: (drop(x, raw := jax.random.key_data(k)), bernoulli(raw, 0.75, x.shape) * x),
         lambda x, k: (jax.checkpoint(jax.checkpoint(drop))(x, k), bernoulli(k, 0.75, x.shape)),
+        lambda x, k: drop(*drop_and_return_key(x, k)),
         lambda x, k: jnp.where(bernoulli(k, 0.75, x.shape), x / 0.7, 0),
         lambda x, k: jnp.where(bernoulli(k, 0.75, x.shape), x / 0.75, 1),
         lambda x, k: jnp.where(bernoulli(k, 0.75, (2, 1, 1)), x / 0.75, 0),
@@ -86,6 +92,7 @@ def test_dropout_stays_unless_it_is_asked_for(check):
         "shared_key",
         "shared_raw_key",
         "key_in_a_body",
+        "key_from_a_body",
         "scale",
         "filler",
         "broadcast",

@@ -8,6 +8,7 @@ from jax import Array
 
 import jaxnorm
 
+from .. import compat
 from ..algebra import close, scaled, scalings
 from ..matching import first, need
 from ..node import F32, F64, Node, encloses, narrowed
@@ -100,6 +101,9 @@ def passes_shared_key(call: Node, options: Options) -> bool:
 
 def _is_shared(key: Node, options: Options) -> bool:
     if len(key.users) != 1 or (key.op == "input" and options.shares_keys):
+        return True
+    source = key.inputs[0] if key.op == "result" else key
+    if any(compat.bodies_of(source.op, source.eqn)):  # The body may have drawn from it.
         return True
     # A raw key is wrapped anew for each draw.
     return key.op == "random_wrap" and _is_shared(key.inputs[0], options)
