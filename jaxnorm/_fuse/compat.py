@@ -116,29 +116,67 @@ def rule_body(eqn: Eqn) -> Jaxpr | None:
     return eqn.params["call_jaxpr"] if is_custom else None
 
 
-_is_light: weakref.WeakKeyDictionary[Jaxpr, bool] = weakref.WeakKeyDictionary()
-
-
-def light_body(eqn: Eqn) -> Jaxpr | None:
-    """The body of a `jit` that only groups cheap operations, and asks nothing of XLA."""
+def is_plain_jit(eqn: Eqn) -> bool:
+    """Whether a `jit` only groups operations, and asks nothing of XLA."""
     params = eqn.params
     shardings = (*params["in_shardings"], *params["out_shardings"])
-    if (
+    return not (
         has_effects(eqn)
         or any(params["donated_invars"])
         or params.get("compiler_options_kvs")
         or any(isinstance(sharding, jax.sharding.Sharding) for sharding in shardings)
         or any((*params["in_layouts"], *params["out_layouts"]))
         or str(params.get("inline")).endswith(("NEVER", "LATE"))
-    ):
+    )
+
+
+def _is_heavy(eqn: Eqn) -> bool:
+    return eqn.primitive.name in _HEAVY or (op_of(eqn) == "jit" and not light_body(eqn))
+
+
+_is_light: weakref.WeakKeyDictionary[Jaxpr, bool] = weakref.WeakKeyDictionary()
+
+
+def light_body(eqn: Eqn) -> Jaxpr | None:
+    """The body of a plain `jit` whose operations are all cheap."""
+    if not is_plain_jit(eqn):
         return None
-    body = params["jaxpr"]
+    body = eqn.params["jaxpr"]
     if body not in _is_light:
-        _is_light[body] = not any(
-            inner.primitive.name in _HEAVY or (op_of(inner) == "jit" and not light_body(inner))
-            for inner in opened(body)[0].eqns
-        )
+        _is_light[body] = not any(map(_is_heavy, opened(body)[0].eqns))
     return body if _is_light[body] else None
+
+
+# JAX compiles a body once for each object, so an eager call must find the same trunk again.
+_halves: weakref.WeakKeyDictionary[Jaxpr, tuple[Jaxpr, Jaxpr]] = weakref.WeakKeyDictionary()
+
+
+def split_jit(eqn: Eqn) -> tuple[Eqn, Jaxpr]:
+    """A plain `jit` as a call of its trunk, and a tail that holds its last heavy operation.
+
+    The tail takes the call's arguments, and then the trunk's results.
+    """
+    params, body = eqn.params, eqn.params["jaxpr"]
+    if body not in _halves:
+        _halves[body] = _trunk_and_tail(body)
+    trunk, tail = _halves[body]
+    results = [*opened(trunk)[0].outvars]
+    for_each_result = {
+        name: params[name][:1] * len(results) for name in ("out_shardings", "out_layouts")
+    }
+    return eqn.replace(outvars=results, params=params | for_each_result | {"jaxpr": trunk}), tail
+
+
+def _trunk_and_tail(body: Jaxpr) -> tuple[Jaxpr, Jaxpr]:
+    jaxpr, constants = opened(body)
+    ends = [0, *(index + 1 for index, eqn in enumerate(jaxpr.eqns) if _is_heavy(eqn))]
+    before, after = jaxpr.eqns[: ends[-2]], jaxpr.eqns[ends[-2] :]
+    atoms = (*(atom for eqn in after for atom in eqn.invars), *jaxpr.outvars)
+    read = {atom for atom in atoms if not is_literal(atom)}
+    passed = [var for eqn in before for var in eqn.outvars if var in read]
+    trunk = jaxpr.replace(eqns=before, outvars=passed)
+    tail = jaxpr.replace(eqns=after, invars=[*jaxpr.invars, *passed])
+    return core.ClosedJaxpr(trunk, constants), core.ClosedJaxpr(tail, constants)
 
 
 def donated(eqn: Eqn) -> Sequence[bool]:

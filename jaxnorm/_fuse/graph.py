@@ -11,6 +11,8 @@ from .node import BF16, F16, F32, MARKERS, OUTPUT, Node
 _KEEP_ORDER = {"reshape", "squeeze", "copy", "pvary", "slice", "reduce_sum", *MARKERS}
 _NEUTRAL = {"add": 0, "sub": 0, "mul": 1, "div": 1}
 
+Splits = dict[compat.Eqn, tuple[compat.Eqn, compat.Jaxpr]]
+
 
 @dataclasses.dataclass(eq=False)
 class InlinedCall:
@@ -30,12 +32,17 @@ class InlinedCall:
 
 
 class Graph:
-    """With `open_rules`, functions with derivative rules are inlined too: never replay that."""
+    """The `jit`s in `splits` are read as a call of their trunk, with their tail inlined.
 
-    def __init__(self, jaxpr: compat.Jaxpr, open_rules: bool = False) -> None:
+    With `open_rules`, functions with derivative rules are inlined too: never replay that.
+    """
+
+    def __init__(
+        self, jaxpr: compat.Jaxpr, splits: Splits | None = None, open_rules: bool = False
+    ) -> None:
         self.nodes: list[Node] = []
         self.inlined: list[InlinedCall] = []  # The outermost ones.
-        self._open_rules = open_rules
+        self._splits, self._open_rules = splits or {}, open_rules
         self._last_effect: tuple[Node, ...] = ()
         self.inputs = [self._add("input", var.aval) for var in compat.opened(jaxpr)[0].invars]
         self.outputs = self._read(jaxpr, self.inputs, None)
@@ -71,6 +78,10 @@ class Graph:
         return [*map(read, jaxpr.outvars)]
 
     def _apply(self, eqn: compat.Eqn, inputs: list[Node], origin: compat.Origin) -> list[Node]:
+        if eqn in self._splits:
+            trunk, tail = self._splits[eqn]
+            arguments = [*inputs, *self._apply(trunk, inputs, origin)]
+            return self._read(tail, arguments, compat.origin_inside(eqn, origin))
         op = "differentiated" if compat.is_differentiated(origin) else compat.op_of(eqn)
         body = compat.light_body(eqn) if op == "jit" else None
         if body is None and self._open_rules:

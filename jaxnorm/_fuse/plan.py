@@ -3,11 +3,12 @@
 import weakref
 
 from . import compat
-from .graph import Graph
+from .graph import Graph, Splits
 from .matching import attempt
 from .node import FLOATS, Node
 from .rules import RULES
 from .rules.dropout import passes_shared_key
+from .rules.linear_loss import calls_with_logits
 from .site import Options, Search
 
 # By jaxpr, so JAX's own caches decide what is kept. A plan must not refer to its own jaxpr.
@@ -18,9 +19,16 @@ class Plan:
     """The sites of one jaxpr."""
 
     def __init__(self, jaxpr: compat.Jaxpr, options: Options) -> None:
-        self.graph, self.options = Graph(jaxpr), options
-        live = [node for node in self.graph.nodes if node.users and node.eqn]
-        self.sites = _search(live, Search(options, self.graph.outputs)).sites
+        self.options = options
+        splits: Splits = {}
+        while True:  # A head inside a `jit` must be in the same graph as its loss.
+            self.graph = Graph(jaxpr, splits)
+            live = [node for node in self.graph.nodes if node.users and node.eqn]
+            search = _search(live, Search(options, self.graph.outputs))
+            if not (calls := calls_with_logits(search)):
+                break
+            splits |= {call.eqn: compat.split_jit(call.eqn) for call in calls}
+        self.sites = search.sites
         self.is_differentiated = any(node.op == "differentiated" for node in live)
         self.calls: dict[Node, Options] = {}  # Those with a site in a body, and its options.
         for node in live:

@@ -5,7 +5,21 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from fusing import BF16, F32, LABELS, MASK, PADDED, R, X, assert_close, native, normal, sites
+from fusing import (
+    BF16,
+    F32,
+    LABELS,
+    MASK,
+    MATRIX,
+    PADDED,
+    R,
+    X,
+    assert_close,
+    native,
+    normal,
+    rms,
+    sites,
+)
 from harness import each
 
 import jaxnorm
@@ -93,6 +107,51 @@ PROJECTIONS = {
 def test_projections(check, name):
     project, neighbors = PROJECTIONS[name]
     check(lambda *a: integer_loss(project(*a), LABELS).mean(), (X, KERNEL, BIAS), HEAD + neighbors)
+
+
+@each("name", PROJECTIONS)
+def test_projections_inside_a_jit(check, name):
+    project, neighbors = PROJECTIONS[name]
+    model = jax.jit(lambda x, *rest: project(rms(x @ MATRIX) @ MATRIX, *rest))
+    expected = ["rms_norm", HEAD + neighbors]
+    check(lambda *a: integer_loss(model(*a), LABELS).mean(), (X, KERNEL, BIAS), expected)
+
+
+def stack(x, kernel):
+    return jax.lax.scan(lambda x, _: (rms(x @ kernel), None), x, length=2)[0]
+
+
+JITTED = {
+    "scan": jax.jit(lambda x, w: (stack(x, w) @ w, 0.0)),
+    "nested": jax.jit(lambda x, w: (2 * jax.jit(lambda x: stack(x, w) @ w.T)(x), x.sum())),
+    "product_after": jax.jit(lambda x, w: ((h := stack(x, w)) @ w, (h @ MATRIX).sum())),
+    "head_alone": lambda x, w: (jax.jit(jnp.matmul)(stack(x, w), w), 0.0),
+    "vmap": jax.vmap(jax.vmap(jax.jit(lambda x, w: (w @ stack(x, w), x[0])), (0, None)), (0, None)),
+}
+
+
+@each("name", JITTED)
+def test_the_head_of_a_jitted_model(check, name):
+    def loss(x, kernel):
+        logits, other = JITTED[name](x, kernel)
+        return integer_loss(logits, LABELS).mean() + jnp.sum(other)
+
+    check(loss, (X, KERNEL), ["rms_norm", HEAD])
+
+
+def test_the_trunk_of_a_jitted_model_stays_one_call():
+    def loss(x, kernel):
+        return integer_loss(JITTED["scan"](x, kernel)[0], LABELS).mean()
+
+    first, second = (jax.make_jaxpr(native(loss))(X, KERNEL).eqns[0] for _ in range(2))
+    assert first.primitive.name == "jit"
+    assert first.params["jaxpr"] is second.params["jaxpr"]
+
+
+def test_a_jit_with_shardings_stays_whole():
+    model = jax.jit(jnp.matmul, out_shardings=jnp.zeros(()).sharding)
+    found = sites(lambda x, w: integer_loss(model(x, w), LABELS).mean(), X, KERNEL)
+    assert found == ["cross_entropy"]
 
 
 @each("dtype", [BF16, jnp.float16])

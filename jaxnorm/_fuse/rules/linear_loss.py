@@ -8,11 +8,12 @@ from ..._ops.linear_loss.chunks import default_chunk_size
 from ..._ops.linear_loss.primitive import linear_loss as bind
 from ..._ops.linear_loss.reference import HeadOptions
 from ...primitives.axes import arithmetic_type
+from .. import compat
 from ..matching import attempt, first, need
 from ..node import Node, interior
 from ..site import Reader, Search, Site, Terms, TokenLoss
 from ..views import view
-from .projection import Projection, projection_before
+from .projection import Projection, logits_of, projection_before
 from .token_sum import token_sum
 
 _LARGE_LOGITS = 2**24  # Values.
@@ -21,6 +22,20 @@ _LARGE_LOGITS = 2**24  # Values.
 def linear_loss(search: Search, node: Node) -> Site:
     losses = (loss for loss in search.token_losses if loss.like.shape[-1] in node.shape)
     return first(attempt(_site, search, node, loss) for loss in losses)
+
+
+def calls_with_logits(search: Search) -> list[Node]:
+    """The plain `jit`s whose results stand where a summed loss's projection would."""
+    calls = (attempt(_call_before, search, loss) for loss in search.token_losses)
+    return [call for call in calls if call]
+
+
+def _call_before(search: Search, loss: TokenLoss) -> Node:
+    node = logits_of(search, loss).raw
+    call = node.inputs[0] if node.op == "result" else node
+    need(call.op == "jit" and compat.is_plain_jit(call.eqn))
+    token_sum(search, loss)
+    return call
 
 
 def _site(search: Search, product: Node, loss: TokenLoss) -> Site:
@@ -35,7 +50,7 @@ def _site(search: Search, product: Node, loss: TokenLoss) -> Site:
     constraints = [node for node in hidden if node.op == "sharding_constraint"]
     real = arithmetic_type(product.dtype)
     options = HeadOptions(
-        loss.options._replace(soft_cap=projection.cap),
+        loss.options._replace(soft_cap=projection.logits.cap),
         projection.is_table,
         product.dtype.name,
         product.params["precision"] or lax.Precision.DEFAULT,
