@@ -152,11 +152,12 @@ class Planner {
     throw std::runtime_error("the device has too little shared memory");
   }
 
+  int64_t blocks(const SlabPlan& plan) const { return layout_.outer * plan.slabs * plan.parts; }
+
  private:
   int64_t row_bytes(int64_t channels) const {
     return channels * layout_.after * work_.element_bytes;
   }
-  int64_t blocks(const SlabPlan& plan) const { return layout_.outer * plan.slabs * plan.parts; }
   int64_t row_lane_bytes(const SlabPlan& plan) const {
     return plan.threads * work_.inputs * work_.slot_bytes();
   }
@@ -305,9 +306,9 @@ std::optional<SlabPlan> best_resident(const SlabWork& work, const DeviceLimits& 
 std::optional<SlabPlan> resident_alone(const SlabWork& work, const DeviceLimits& limits) {
   constexpr int kFewestWaves = 4;
   if (work.inputs == 1) return std::nullopt;
-  const auto plan = Planner(work, limits, kTuning.resident).resident(limits.shared_bytes_per_block);
-  const bool fills = plan && work.layout.outer * plan->slabs * plan->parts >=
-                                 kFewestWaves * limits.multiprocessors;
+  const Planner planner(work, limits, kTuning.resident);
+  const auto plan = planner.resident(limits.shared_bytes_per_block);
+  const bool fills = plan && planner.blocks(*plan) >= kFewestWaves * limits.multiprocessors;
   return fills ? plan : std::nullopt;
 }
 

@@ -47,6 +47,11 @@ class Node:
     def __repr__(self) -> str:
         return f"<{self.index}: {self.op} {self.aval}>"
 
+    @property
+    def producer(self) -> "Node":
+        """The operation that it is one of several results of, or else itself."""
+        return self.inputs[0] if self.op == "result" else self
+
     def bind(self, values: Mapping["Node", Any]) -> Any:
         """Computes it as it was written."""
         if self.eqn is None:

@@ -102,8 +102,7 @@ def passes_shared_key(call: Node, options: Options) -> bool:
 def _is_shared(key: Node, options: Options) -> bool:
     if len(key.users) != 1 or (key.op == "input" and options.shares_keys):
         return True
-    source = key.inputs[0] if key.op == "result" else key
-    if any(compat.bodies_of(source.op, source.eqn)):  # The body may have drawn from it.
+    if any(compat.bodies_of(key.producer.op, key.producer.eqn)):  # The body may have drawn from it.
         return True
     # A raw key is wrapped anew for each draw.
     return key.op == "random_wrap" and _is_shared(key.inputs[0], options)

@@ -140,7 +140,7 @@ def _packed(search: Search, found: Gate) -> Site:
 def _half(v: View) -> tuple[Node, int, int]:
     """The array that `v` is a half of, the axis along which it is cut, and the half's number."""
     need(v.held is v.node and v.op in ("result", "slice"))
-    cut = v.node.inputs[0] if v.op == "result" else v.node
+    cut = v.node.producer
     need(cut.op in ("slice", "split", "unstack") and cut.inputs[0].size == 2 * v.node.size)
     whole = cut.inputs[0]
     if cut.op != "slice":

@@ -31,8 +31,7 @@ def calls_with_logits(search: Search) -> list[Node]:
 
 
 def _call_before(search: Search, loss: TokenLoss) -> Node:
-    node = logits_of(search, loss).raw
-    call = node.inputs[0] if node.op == "result" else node
+    call = logits_of(search, loss).raw.producer
     need(call.op == "jit" and compat.is_plain_jit(call.eqn))
     token_sum(search, loss)
     return call
